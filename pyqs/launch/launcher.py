@@ -1,0 +1,32 @@
+"""What every way of starting nodes has in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pyqs.wire.address import Address
+
+
+@dataclass
+class Target:
+    """The server that nodes are started for. Its callbacks may be used from any thread."""
+
+    address: Address
+    key: str | None
+    node_died: Callable[[str], None]  # given `NodeSettings.id`: its tasks go back without a grace period
+    has_work: Callable[[], bool]
+    leftovers: list[str] = field(default_factory=list)  # local folders that a killed owner would leave
+
+
+class Launcher(Protocol):
+    name: str
+
+    def run(self, on_up: Callable[[], None]) -> None:
+        """Start the node, call `on_up` once it runs or is queued, and keep it going until `stop`.
+
+        This has a thread to itself. It returns when the node has ended in good order, and raises a
+        `pyqs.Error` with the reason if the node cannot be started or kept.
+        """
+
+    def stop(self) -> None:
+        """Make `run` end the node and return, within a few seconds. This does not wait."""

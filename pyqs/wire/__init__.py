@@ -1,0 +1,1 @@
+"""Keys, sockets, the Pyro5 endpoint and what travels through it."""
