@@ -7,7 +7,7 @@ no thread. The messages are Pyro5's, and a stock `Proxy` can connect.
 
 import logging
 import marshal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from Pyro5 import protocol
@@ -17,6 +17,7 @@ from pyqs.errors import Error, Refused
 from pyqs.wire.stream import Stream
 
 if TYPE_CHECKING:
+    from pyqs.wire.blobs import Blob
     from pyqs.wire.session import Session
 
 log = logging.getLogger("pyqs")
@@ -34,8 +35,8 @@ class Call:
     connection: "Connection | None" = None
     session: "Session | None" = None
 
-    def reply(self, value: Any) -> None:
-        """Answer with plain data: what `marshal` can carry."""
+    def reply(self, value: Any, cargo: "Iterable[Blob]" = ()) -> None:
+        """Answer with plain data: what `marshal` can carry. Only an answer in a session can bring blobs."""
 
     def fail(self, error: Error) -> None:
         log.error("%s", error)
@@ -67,6 +68,8 @@ class Connection:
     def __init__(self, stream: Stream, methods: Methods) -> None:
         self.stream = stream
         self.user: Any = None  # the worker or the session that has claimed this connection
+        self.uploads: dict[str, Any] = {}  # blobs, held until the message that refers to them has come
+        self.heard = True  # set by every read, for whoever wants to know of silence
         self.on_close: list[Callable[[], object]] = []
         self._methods = methods
         self._buffer = bytearray()
@@ -75,6 +78,7 @@ class Connection:
         if not data:
             self.stream.close()
             return
+        self.heard = True
         buffer = self._buffer
         buffer += data
         try:
@@ -94,6 +98,7 @@ class Connection:
         pass  # callers wait for each reply, so replies cannot pile up
 
     def closed(self) -> None:
+        self.uploads.clear()
         for action in self.on_close:
             action()
 
@@ -122,7 +127,7 @@ class _PyroCall(Call):
     def __init__(self, connection: Connection, sequence: int, serializer: int) -> None:
         self.connection, self._sequence, self._serializer = connection, sequence, serializer
 
-    def reply(self, value: Any) -> None:
+    def reply(self, value: Any, cargo: "Iterable[Blob]" = ()) -> None:
         self.send(protocol.MSG_RESULT, 0, value)
 
     def fail(self, error: Error) -> None:

@@ -55,6 +55,8 @@ def explain(error: OSError, address: Address) -> Refused | Unreachable:
             f"the server at {address} has another key; "
             "save what `pyqs-manage key` prints there to a file, and give that as the key here (--key)"
         )
+    if tls_reason.endswith("ACCESS_DENIED"):
+        return Refused(f"the access list of the server at {address} does not allow this host; see its --acl")
     if tls_reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
         return Refused(f"what listens at {address} is not a pyqs server; check the URI")
     if isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME:

@@ -19,6 +19,7 @@ log = logging.getLogger("pyqs")
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _HANDSHAKE_SECONDS = 30
+_TLS_ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])  # an alert record, so that the peer can say why
 
 
 class Receiver(Protocol):
@@ -161,7 +162,8 @@ class Listener:
             self._admit(sock, "-")
         elif self._acl and not self._acl.admits(remote[0]):
             self._refuse(f"refused {remote[0]}: the access list does not allow it")
-            sock.close()
+            with contextlib.suppress(OSError), sock:
+                sock.send(_TLS_ACCESS_DENIED if self._tls else b"")
         else:
             with contextlib.suppress(OSError):  # the peer has left already
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

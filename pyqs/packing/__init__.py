@@ -1,0 +1,1 @@
+"""Turning calls, results and the user's code into bytes, and back."""

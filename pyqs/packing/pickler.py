@@ -1,0 +1,151 @@
+"""cloudpickle, taught about script modules, exceptions and large buffers."""
+
+import functools
+import pickle
+import sys
+import typing
+from concurrent.futures import Future
+from types import FunctionType, ModuleType
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+from pyqs.packing import exceptions, scripts
+from pyqs.packing.parcel import ParcelWriter
+from pyqs.wire.blobs import Blob
+
+Name = tuple[str, str]
+"""(module, global). An empty global stands for the module itself."""
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+"""Types whose values cannot change and hold nothing else."""
+
+_CACHED = type(functools.cache(len))
+_NAMED = frozenset({FunctionType, _CACHED, typing.NewType})
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Reusable, by one thread at a time. What `parcel` meets adds to `names`, `cargo` and `inputs`."""
+
+    def __init__(self) -> None:
+        self._writer = ParcelWriter()
+        super().__init__(self._writer, pickle.HIGHEST_PROTOCOL, self._writer.keep_in_band)
+        self.names: list[Name] = []
+        self.cargo: list[Blob] = []
+        self.inputs: list[Future[Any]] = []
+
+    def parcel(self, value: object) -> bytes:
+        try:
+            pickle.Pickler.dump(self, value)
+            return self._writer.seal(self.cargo)
+        finally:
+            self._writer.reset()
+            self.clear_memo()
+            self.globals_ref.clear()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind in _NAMED or isinstance(obj, type):
+            return self.by_name(obj) if self.has_name(obj) else self.by_value(obj)
+        if kind is object:
+            return self._reduce_sentinel(obj)
+        if isinstance(obj, _SPECIAL):
+            return self._reduce_special(obj)
+        return NotImplemented
+
+    def has_name(self, obj: Any) -> bool:
+        """Whether the other side can find it under the name that it has here."""
+        found = module = sys.modules.get(obj.__module__)
+        for part in obj.__qualname__.split("."):
+            found = getattr(found, part, None)
+        if found is not obj:
+            return False
+        return not (cloudpickle._PICKLE_BY_VALUE_MODULES and cloudpickle._is_registered_pickle_by_value(module))
+
+    def by_name(self, obj: Any) -> Any:
+        self.names.append((obj.__module__, obj.__qualname__))
+        return NotImplemented
+
+    def by_value(self, obj: Any) -> Any:
+        if type(obj) is _CACHED:
+            return scripts.make_cached, (obj.__wrapped__, *obj.cache_parameters().values())
+        if type(obj) is typing.NewType:
+            return typing.NewType, (obj.__name__, obj.__supertype__)
+        if type(obj) is FunctionType:
+            return self._reduce_function(obj)
+        in_script = scripts.is_script(sys.modules.get(obj.__module__))
+        if in_script and obj not in cloudpickle._BUILTIN_TYPE_NAMES:
+            reduced = cloudpickle._dynamic_class_reduce(obj)
+        else:
+            reduced = cloudpickle._class_reduce(obj)
+        if reduced is NotImplemented or reduced[-1] is not cloudpickle._class_setstate:
+            return reduced
+        self.note_class(obj)
+        return (*reduced[:-1], scripts.fill_class)
+
+    def note_class(self, cls: type) -> None:
+        scripts.own_classes.add(cls)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        reduced = self._dynamic_function_reduce(function)
+        self.names += [(module, "") for module in _imports(function.__code__)]
+        if not (script := scripts.script_of(function)):
+            return reduced
+        (code, *_, closure), state = reduced[1:3]
+        state[1]["__globals__"] = {}
+        self.names += [(script, name) for name in ("", *cloudpickle._extract_code_globals(code))]
+        return scripts.make_function, (code, script, closure), state, None, None, scripts.fill_function
+
+    def _reduce_sentinel(self, obj: object) -> Any:
+        """A bare `object()` is only ever compared with `is`, so a copy would be of no use."""
+        for name, value in list(vars(sys.modules["__main__"]).items()):
+            if value is obj:
+                self.names.append(("__main__", name))
+                return scripts.find, ("__main__", name)
+        return NotImplemented
+
+    def _reduce_special(self, obj: BaseException | ModuleType | Future[Any]) -> Any:
+        if isinstance(obj, BaseException):
+            return exceptions.reduce(obj)
+        if isinstance(obj, ModuleType):
+            self.names.append((obj.__name__, ""))
+            return NotImplemented
+        return self.reduce_future(obj)
+
+    def reduce_future(self, future: Future[Any]) -> Any:
+        return NotImplemented
+
+
+_SPECIAL = (BaseException, ModuleType, Future)
+
+
+class ResultPickler(Pickler):
+    """For what goes from a worker back to the task's owner."""
+
+    def by_name(self, obj: Any) -> Any:
+        if not scripts.is_script(sys.modules[obj.__module__]):
+            return NotImplemented
+        class_id = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(obj) if isinstance(obj, type) else None
+        return scripts.find, (obj.__module__, obj.__qualname__, class_id)
+
+    def note_class(self, cls: type) -> None:
+        pass  # it may well be the owner's, and later tasks bring it afresh
+
+    def parcel(self, value: object) -> bytes:
+        self.names.clear()
+        return super().parcel(value)
+
+
+ANY_MODULE = "*"
+"""Stands for the imports of code that picks its modules at run time."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports(code: Any) -> frozenset[str]:
+    """The modules that a function imports when it runs."""
+    import dis
+
+    found = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
+    if {"import_module", "__import__"} & set(code.co_names):
+        found |= {ANY_MODULE, *(text for text in code.co_consts if isinstance(text, str))}
+    return frozenset(found).union(*(_imports(inner) for inner in code.co_consts if type(inner) is type(code)))
