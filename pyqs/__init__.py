@@ -7,12 +7,12 @@ from pyqs.errors import Error, RemoteError, TaskTimeout, WorkerCrashed
 from pyqs.task import WAIT, CommandTask, NamedTask, Task
 
 if TYPE_CHECKING:
+    from pyqs.client.current import current
     from pyqs.client.executor import connect
     from pyqs.cluster import Cluster
     from pyqs.definition.loading import define_server, option_parser
     from pyqs.files import FileList, Temporary, Transfer
     from pyqs.launch.description import Node
-    from pyqs.node.current import current
 
 __version__ = "0.1.0"
 
@@ -44,7 +44,7 @@ _HOMES = {
     "Temporary": "pyqs.files",
     "Transfer": "pyqs.files",
     "connect": "pyqs.client.executor",
-    "current": "pyqs.node.current",
+    "current": "pyqs.client.current",
     "define_server": "pyqs.definition.loading",
     "option_parser": "pyqs.definition.loading",
 }

@@ -35,7 +35,14 @@ def make_terms(
             raise UsageError(f"{name} must be a whole number, at least {least}, not {count!r}")
     if timeout is not None and not (_is_number(timeout, 0) and timeout):
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    return (float(priority), group and str(group), int(cpus), int(gpus), int(retries), timeout and float(timeout))
+    return (
+        float(priority),
+        group and str(group),
+        int(cpus),
+        int(gpus),
+        int(retries),
+        timeout and float(timeout),
+    )
 
 
 def _is_number(value: Any, least: float) -> bool:
@@ -77,7 +84,9 @@ class Task:
         if method is None and not callable(target):
             raise UsageError(f"a {type(target).__name__} cannot be called; name one of its methods")
         if method is not None and not (isinstance(method, str) and callable(getattr(target, method, None))):
-            raise UsageError(f"a {type(target).__name__} has no method {method!r}; arguments go in args=[...]")
+            raise UsageError(
+                f"a {type(target).__name__} has no method {method!r}; arguments go in args=[...]"
+            )
         if type(args) is not tuple:
             if isinstance(args, str | bytes) or not isinstance(args, Iterable):
                 raise UsageError(f"args must be a list or a tuple of arguments: write args=[{args!r}]")
@@ -137,7 +146,12 @@ class NamedTask:
     """A job for an outside Gearman worker. Its result is the bytes that the worker sends back."""
 
     def __init__(
-        self, name: str, data: bytes, hook: Hook | None = None, on_error: Hook | None = None, priority: float = 0
+        self,
+        name: str,
+        data: bytes,
+        hook: Hook | None = None,
+        on_error: Hook | None = None,
+        priority: float = 0,
     ) -> None:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UsageError(f"a NamedTask's data must be bytes, not {type(data).__name__}; encode it first")

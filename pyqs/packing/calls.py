@@ -10,20 +10,48 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pyqs.packing import parcel
+from pyqs.packing.pickler import ATOMS
 from pyqs.packing.worlds import Worlds
+from pyqs.wire.blobs import LARGE
 
 
 class Run(NamedTuple):
     map_id: bytes  # a worker unpickles the function once for each
     function: bytes  # a parcel
-    context: str  # the function's, which may need other globals than the items do
-    items: Sequence[Any]
+    context: str  # the function's
+    items: list[Any]  # each is plain, or [parcel, context], so that no two tasks share anything mutable
     spread: bool  # each item is a tuple of arguments
-    packed: bool  # each item is a parcel of its own, so that no two tasks share anything mutable
+    has_parcels: bool
+
+
+SMALL_ATOMS = frozenset({type(None), bool, int, float, complex})
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value is small and cannot change, so that it can travel in a list with others."""
+    return plain_size(value) < LARGE
+
+
+def plain_size(value: Any) -> int:
+    """About how many bytes a plain value takes; `LARGE` for any other."""
+    kind = type(value)
+    if kind is str or kind is bytes:
+        return len(value)
+    if kind is tuple and len(value) < 32 and ATOMS.issuperset(map(type, value)):
+        return sum([8 if type(item) in SMALL_ATOMS else len(item) for item in value])
+    return 8 if kind in SMALL_ATOMS else LARGE
+
+
+def pack_run(run: Run) -> bytes:
+    return marshal.dumps(tuple(run))
+
+
+def unpack_run(data: bytes) -> Run:
+    return Run(*marshal.loads(data))
 
 
 def pack_run_results(values: list[Any]) -> bytes:
-    """Each value is an atom, or a parcel inside a list of one."""
+    """Each value is plain, or a parcel inside a list of one."""
     return marshal.dumps(values)
 
 

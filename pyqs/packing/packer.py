@@ -42,13 +42,12 @@ class Packer:
             named = ((f"argument {name!r}", value) for name, value in (kwargs or {}).items())
             blame(error, [*positional, *named, ("the function", function)], function)
 
-    def pack(self, value: object, prepare: Callable[[Pickler, Any], object] | None = None) -> Packed:
-        """`prepare(pickler, value)` may make parcels of its own, and returns what to pickle in their place."""
+    def pack(self, value: object) -> Packed:
         try:
             pickler = self._idle.pop()
         except IndexError:
             pickler = _CallPickler()
-        data = pickler.parcel(prepare(pickler, value) if prepare else value)
+        data = pickler.parcel(value)
         names, blobs, inputs = tuple(pickler.names), pickler.cargo, pickler.inputs
         pickler.names, pickler.cargo, pickler.inputs = [], [], []
         self._idle.append(pickler)

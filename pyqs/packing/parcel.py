@@ -45,8 +45,12 @@ class ParcelWriter:
         self._buffers.clear()
 
 
+def has_blobs(parcel: bytes) -> bool:
+    return parcel[:1] == _WITH_BLOBS
+
+
 def load(parcel: bytes, fetch: Fetch = blobs.find, loads: Callable[..., Any] = pickle.loads) -> Any:
-    if parcel[:1] != _WITH_BLOBS:
+    if not has_blobs(parcel):
         return loads(parcel)
     body, buffers = marshal.loads(parcel[1:])
     data = fetch(body).view if isinstance(body, str) else body

@@ -47,6 +47,12 @@ class Worlds:
         world.install_globals(scripts, entries, self.fetch)
         self.context_id, self.refs = context_id, (context_id, *refs)
 
+    def borrow(self, context_id: str) -> None:
+        """Add what another context has and the running task's lacks, and change nothing that is there."""
+        if self._current and context_id != self.context_id:
+            _, units, scripts, entries, _ = marshal.loads(self.fetch(context_id).view)
+            self._current.install_missing(units, scripts, entries, self.fetch)
+
 
 class _World:
     """One owner's modules. It is also the import system's finder and loader for them."""
@@ -78,7 +84,9 @@ class _World:
                 sources = marshal.loads(fetch(blob_id).view)
                 if not _is_loaded_from(top, sources[top][1]):
                     _forget_modules([top])
-                self._sources = {n: s for n, s in self._sources.items() if n.partition(".")[0] != top} | sources
+                self._sources = {
+                    n: s for n, s in self._sources.items() if n.partition(".")[0] != top
+                } | sources
                 self._units[top] = blob_id
 
     def install_globals(self, scripts: dict[str, Any], entries: list[tuple[Any, ...]], fetch: Fetch) -> None:
@@ -91,7 +99,15 @@ class _World:
                 setattr(self._scripts[script], name, parcel.load(data, fetch, _load_global))
                 self._installed[script, name] = digest, holds_users_modules
 
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+    def install_missing(
+        self, units: dict[str, str], scripts: dict[str, Any], entries: list[tuple[Any, ...]], fetch: Fetch
+    ) -> None:
+        self.install_units({top: blob_id for top, blob_id in units.items() if top not in self._units}, fetch)
+        self.install_globals(scripts, [entry for entry in entries if entry[:2] not in self._installed], fetch)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
         if name not in self._sources:
             return None
         file = self._sources[name][0]

@@ -35,7 +35,11 @@ class Hub:
     """Once it has started, its state belongs to the loop's thread: reach it through `loop.call` or a `link`."""
 
     def __init__(
-        self, address: Address | None, key: str | None = None, acl: "AccessList | None" = None, grace: float = GRACE
+        self,
+        address: Address | None,
+        key: str | None = None,
+        acl: "AccessList | None" = None,
+        grace: float = GRACE,
     ) -> None:
         self.loop, self.space, self.methods = Loop(), Space(), Methods()
         self.key, self.acl, self.grace = key, acl, grace

@@ -1,8 +1,8 @@
 """Every unfinished task, as an entry in the space, and the moves between its states.
 
-    add ──▶ READY ──lease──▶ LEASED ──end──▶ gone (or BURIED, if it failed and may be retried by hand)
-              ▲◀───release──────┤
-              └── DELAYED ◀─────┘ release, to wait before a retry
+add ──▶ READY ──lease──▶ LEASED ──end──▶ gone (or BURIED, if it failed and may be retried by hand)
+          ▲◀───release──────┤
+          └── DELAYED ◀─────┘ release, to wait before a retry
 """
 
 import copy
@@ -38,7 +38,9 @@ class Ledger:
             if refs is not cargo.refs:
                 cargo = Cargo.find(refs)
             task_id = base + number if base else number
-            entry = tasks[task_id] = TaskEntry(lane, task_id, count, offset, data, cargo, terms, note, key, now)
+            entry = tasks[task_id] = TaskEntry(
+                lane, task_id, count, offset, data, cargo, terms, note, key, now
+            )
             write(entry)
             self.added += count
         self.has_news = True
@@ -59,7 +61,12 @@ class Ledger:
         self.has_news = True
 
     def end(
-        self, entry: TaskEntry, data: bytes, cargo: Cargo, failure: Failure | None, worker: WorkerRecord | None
+        self,
+        entry: TaskEntry,
+        data: bytes,
+        cargo: Cargo,
+        failure: Failure | None,
+        worker: WorkerRecord | None,
     ) -> None:
         self._remove(entry)
         self.ended.append(Ended(entry, data, cargo, failure, worker))

@@ -40,6 +40,10 @@ class NodeDesk:
         for node in self._sessions:
             self.dismiss(node, self._parting_order)
 
+    @property
+    def are_dismissed(self) -> bool:
+        return self._parting_order is not None
+
     def dismiss(self, node: NodeRecord, order: tuple[Any, ...]) -> None:
         node.leaving = True
         self._dispatcher.orders.append((node, order))
@@ -114,7 +118,9 @@ class NodeDesk:
         if node.leaving or what == "left":
             log.info("node %d on %s left", node.number, node.host)
         else:
-            self._dispatcher.warnings.append(f"node {node.number} on {node.host} {what}; its tasks are queued again")
+            self._dispatcher.warnings.append(
+                f"node {node.number} on {node.host} {what}; its tasks are queued again"
+            )
 
     def _worker_gone(self, worker: WorkerRecord) -> None:
         for action in self.on_worker_gone:

@@ -14,6 +14,8 @@ from pyqs.wire.loop import Loop
 from pyqs.wire.messages import Assignment, Chore, Failure, Outcome
 from pyqs.wire.session import LONGEST_PARK
 
+_LABELS = {"initialize": "the initialization task", "finalize": "the finalization task"}
+
 
 @dataclass(eq=False)
 class _Seat:
@@ -37,7 +39,8 @@ class WorkerDesk:
         self._chores: dict[str, list[tuple[bytes, Cargo]]] = {"initialize": [], "finalize": []}
         self.on_chore_failed: list[Callable[[str, bytes, Failure], object]] = []
         nodes.on_worker_gone.append(self._forget)
-        methods.offer(self.attach, self.exchange, self.add_chores, self.chore_failed, self.lend, self.reclaim)
+        methods.offer(self.attach, self.exchange, self.add_chores, self.chore_failed, self.cannot_initialize)
+        methods.offer(self.lend, self.reclaim, self.count_cpus)
         loop.post(self._keep_alive)
 
     def attach(self, call: Call, node_id: str, number: int, initialized: int) -> dict[str, Any]:
@@ -52,16 +55,18 @@ class WorkerDesk:
         call.connection.on_close.append(lambda: self._unpark(seat))
         return self._welcome
 
-    def exchange(self, call: Call, outcomes: list[Outcome], floor: int, received: int, want: int) -> object:
-        """Take a worker's outcomes, and answer with its next tasks. One that has none left is parked."""
+    def exchange(
+        self, call: Call, outcomes: list[Outcome], floor: int, received: int, want: int, idle: bool
+    ) -> object:
+        """Take a worker's outcomes, and answer with its next tasks. One that is idle is parked."""
         assert call.connection
         seat: _Seat = call.connection.user
         now = self._loop.now
         self._dispatcher.report(seat.worker, outcomes, floor, received, now)
         call.connection.uploads.clear()
         seat.call, seat.since = call, now
-        if floor < received or self._has_chores(seat):
-            self._top_ups.append((seat, want if floor < received else -1))
+        if not idle or self._has_chores(seat):
+            self._top_ups.append((seat, -1 if idle else want))
         else:
             self._dispatcher.ask(seat.worker, want)
         return LATER
@@ -79,7 +84,9 @@ class WorkerDesk:
             if seat.call and want < 0:
                 self._send_chores(seat)
             elif seat.call:
-                self._send_tasks(seat, dispatcher.top_up(seat.worker, 0 if self._has_chores(seat) else want, now))
+                self._send_tasks(
+                    seat, dispatcher.top_up(seat.worker, 0 if self._has_chores(seat) else want, now)
+                )
 
     def wake_for_chores(self) -> None:
         for seat in self._seats.values():
@@ -97,11 +104,23 @@ class WorkerDesk:
     def chore_failed(self, call: Call, kind: str, data: bytes, described: Any) -> None:
         assert call.connection
         node: NodeRecord = call.connection.user.worker.node
-        failure = Failure(*described)._replace(host=node.host, task=f"the {kind[:-1]}ation task")
+        failure = Failure(*described)._replace(host=node.host, task=_LABELS[kind])
         if kind == "initialize" and not node.leaving:  # another worker there would only fail in the same way
-            self._nodes.dismiss(node, ("quit", f"an initialization task failed: {failure.summary}"))
+            self._nodes.dismiss(node, ("quit", "an initialization task failed; the server shows how"))
         for action in self.on_chore_failed:
             action(kind, data, failure)
+
+    def cannot_initialize(self, call: Call, reason: str) -> None:
+        """From a supervisor whose workers die before they can say that they have failed."""
+        assert call.session
+        failure = Failure(
+            "crashed", "WorkerCrashed", f"failed: {reason}", "", call.session.user.host, _LABELS["initialize"]
+        )
+        for action in self.on_chore_failed:
+            action("initialize", b"", failure)
+
+    def count_cpus(self, call: Call) -> int:
+        return self._dispatcher.cpus
 
     def lend(self, call: Call, node_id: str, number: int) -> None:
         if worker := self.find(node_id, number):

@@ -42,6 +42,10 @@ def find(blob_id: str) -> Blob:
     raise Error("the data of a task is no longer on the server")
 
 
+def size_of(cargo: Iterable[Blob]) -> int:
+    return sum(len(blob.view) for blob in cargo)
+
+
 class Cargo(NamedTuple):
     """The blobs that one pickle needs: their ids for the message, and themselves to keep them alive."""
 

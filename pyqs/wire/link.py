@@ -27,6 +27,9 @@ class Link:
 
     def __init__(self) -> None:
         self.on_notice = lambda notice, blobs: None
+        self.routes: dict[
+            str, Callable[[Notice, tuple[Blob, ...]], object]
+        ] = {}  # for notices of these names
         self._outgoing: deque[tuple[int, str, Any, Cargo]] = deque()
         self._sender_is_awake = False
         self._numbers = itertools.count(1)
@@ -43,7 +46,9 @@ class Link:
     def ask(self, method: str, *args: Any, cargo: Cargo = NO_CARGO) -> Any:
         return self.question(method, *args, cargo=cargo).result()[0]
 
-    def question(self, method: str, *args: Any, cargo: Cargo = NO_CARGO) -> Future[tuple[Any, tuple[Blob, ...]]]:
+    def question(
+        self, method: str, *args: Any, cargo: Cargo = NO_CARGO
+    ) -> Future[tuple[Any, tuple[Blob, ...]]]:
         """The future answer, with the blobs that it refers to."""
         number = next(self._numbers)
         answer = self._questions[number] = Future()
@@ -91,7 +96,7 @@ class Link:
 
     def _receive(self, notice: Notice, blobs: tuple[Blob, ...]) -> None:
         if notice[0] != "answer":
-            self.on_notice(notice, blobs)
+            self.routes.get(notice[0], self.on_notice)(notice, blobs)
         elif answer := self._questions.pop(notice[1], None):
             if notice[3]:
                 answer.set_exception(errors.rebuild(*notice[3]))

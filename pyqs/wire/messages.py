@@ -4,6 +4,7 @@ Every task has a number. A *run* is a stretch of one `map`: it has `count` tasks
 numbers in one pickle, and can be cut anywhere without unpickling it.
 """
 
+import re
 from typing import Any, Literal, NamedTuple
 
 from pyqs.task import Terms
@@ -46,6 +47,16 @@ class Failure(NamedTuple):
     @property
     def summary(self) -> str:
         return f"{self.type_name}: {self.message}" if self.message else self.type_name
+
+    @property
+    def headline(self) -> str:
+        return self.summary.partition("\n")[0][:200]
+
+    @property
+    def likeness(self) -> str:
+        """Equal for failures that read as one: the same error from the same line, or in the same words."""
+        places = re.findall(r'File ".*", line \d+', self.traceback)
+        return f"{self.type_name} {places[-1] if places else re.sub(r'[0-9]+', '', self.headline)}"
 
 
 def task_label(number: int, note: str | None) -> str:

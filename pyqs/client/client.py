@@ -1,0 +1,223 @@
+"""One owner of tasks: it sends them, and a thread of its own hands their outcomes to futures and maps."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
+from functools import cached_property
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pyqs.client.console import Console
+from pyqs.client.dependencies import Dependencies
+from pyqs.client.future import TaskFuture
+from pyqs.errors import ClusterBroken, Error
+from pyqs.packing import failures
+from pyqs.packing.packer import Packer
+from pyqs.task import Terms
+from pyqs.wire.blobs import Blob
+from pyqs.wire.link import Link
+from pyqs.wire.messages import SINGLE, Failure
+from pyqs.wire.session import Notice
+
+if TYPE_CHECKING:
+    from pyqs.client.tuples import TupleSpace
+
+log = logging.getLogger("pyqs")
+
+KeyMaker = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any] | None], bytes | None]
+"""Gives the key under which a journal knows a call."""
+
+
+class Recipient(Protocol):
+    """What waits for the outcomes of one submission."""
+
+    def deliver(self, offset: int, count: int, data: bytes, failure: Any) -> bool:
+        """Returns True when the last has come."""
+
+    def fail(self, error: BaseException, *, cancelled: bool = False) -> None: ...
+
+
+class Client:
+    def __init__(
+        self,
+        link: Link,
+        name: str,
+        *,
+        packer: Packer | None = None,
+        console: Console | None = None,
+        inside: tuple[str, int] | None = None,
+    ) -> None:
+        self.link, self.packer = link, packer or Packer()
+        self.make_key: KeyMaker | None = None
+        self.on_close: Callable[[bool], object] = lambda in_order: link.close()
+        self.pending: dict[int, Recipient] = {}
+        self.appetite = 0  # how many tasks the workers ask for at a time; known once something watches
+        self.arriving_blobs: tuple[Blob, ...] = ()  # of the outcomes that are being handed out
+        self.chore_failure: BaseException | None = None
+        self._console = console or Console()
+        self._dependencies = Dependencies(self)
+        self._inbox: SimpleQueue[tuple[Notice, tuple[Blob, ...]]] = SimpleQueue()
+        self._lock = threading.RLock()
+        self._idle = threading.Condition(self._lock)
+        self._closed = threading.Event()
+        self._next_number = 1
+        self._refusal: BaseException | None = None
+        self._thread = threading.Thread(target=self._deliver, name="pyqs-results", daemon=True)
+        link.on_notice = lambda notice, blobs: self._inbox.put((notice, blobs))
+        link.tell("own", name, False, inside)
+        self._thread.start()
+
+    def submit(
+        self,
+        terms: Terms,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+    ) -> TaskFuture[Any]:
+        data, cargo, inputs = self.packer.pack_call(function, args, kwargs)
+        future: TaskFuture[Any] = TaskFuture(self, 0)
+        number = future.number = self.register(future, 1)
+        note = getattr(function, "__name__", None)
+        if inputs:
+            self._dependencies.hold(number, terms, note, data, cargo, inputs)
+        else:
+            key = self.make_key(function, args, kwargs) if self.make_key else None
+            self.link.add("submit", (number, 1, SINGLE, data, cargo.refs, terms, note, key), cargo)
+        return future
+
+    def register(self, recipient: Recipient, count: int) -> int:
+        """The first of `count` task numbers, whose outcomes are to go to `recipient`."""
+        with self._lock:
+            self.check_open()
+            number = self._next_number
+            self._next_number += count
+            self.pending[number] = recipient
+        return number
+
+    def stop(self, number: int, method: str) -> bool:
+        """Have the server "withdraw" a task that has not begun, or "cancel" it in any case."""
+        if self._dependencies.drop(number):
+            return True
+        with contextlib.suppress(Error):
+            return bool(self.link.ask(method, [(number, 1)]))
+        return False
+
+    def is_running(self, number: int) -> bool:
+        with contextlib.suppress(Error):
+            return bool(self.link.ask("is_running", number))
+        return False
+
+    def stop_all(self, spans: list[tuple[int, int]], method: str) -> None:
+        """Like `stop`, for (first number, count) pairs, without waiting for the answer."""
+        self.link.tell(method, [span for span in spans if not self._dependencies.drop(span[0])])
+
+    def withdraw_all(self) -> None:
+        self.stop_all([(n, getattr(each, "count", 1)) for n, each in self.pending.copy().items()], "withdraw")
+
+    def check_open(self) -> None:
+        if self._refusal:
+            raise self._refusal.with_traceback(None)
+
+    def post(self, *notice: Any) -> None:
+        """Have the delivery thread act on a notice of our own."""
+        self._inbox.put((notice, ()))
+
+    @cached_property
+    def space(self) -> "TupleSpace":
+        from pyqs.client.tuples import TupleSpace
+
+        return TupleSpace(self.link, self.packer)
+
+    def before_waiting(self) -> None:
+        """A task that is about to wait for its own tasks has something to do here."""
+
+    def after_waiting(self) -> None:
+        pass
+
+    def wait_until_idle(self) -> None:
+        self.before_waiting()
+        with self._idle:
+            self._idle.wait_for(lambda: not self.pending)
+        self.after_waiting()
+
+    def shutdown(self, wait: bool, cancel_futures: bool) -> None:
+        self._refuse(RuntimeError("cannot schedule new futures after shutdown"))
+        if cancel_futures:
+            self.withdraw_all()
+        self.post("close")
+        if wait and threading.current_thread() is not self._thread:
+            try:
+                self._closed.wait()
+            except KeyboardInterrupt:
+                self.abort()
+                raise
+
+    def abort(self) -> None:
+        """End everything now, running tasks too."""
+        self.post("lost", CancelledError())
+        self._closed.wait()
+
+    def _refuse(self, error: BaseException) -> None:
+        with self._lock:
+            self._refusal = self._refusal or error
+
+    def _deliver(self) -> None:
+        closing, in_order = False, True
+        while not (closing and not self.pending):
+            notice, self.arriving_blobs = self._inbox.get()
+            if notice[0] == "outcomes":
+                self._hand_out(notice[1])
+            elif notice[0] in ("close", "lost"):
+                closing = True
+                if notice[0] == "lost":
+                    in_order = False
+                    self._fail_all(notice[1])
+            else:
+                self._heed(notice)
+            notice = self.arriving_blobs = ()
+            if not self.pending:
+                with self._idle:
+                    self._idle.notify_all()
+        try:
+            self.on_close(in_order)
+            while not self._inbox.empty():  # the last of the tasks' output
+                self._heed(self._inbox.get()[0])
+        finally:
+            self._closed.set()
+
+    def _hand_out(self, deliveries: list[Any]) -> None:
+        pending = self.pending
+        for number, offset, count, data, failure in deliveries:
+            if recipient := pending.get(number):
+                try:
+                    complete = recipient.deliver(offset, count, data, failure)
+                except BaseException:  # a callback raised SystemExit, or somebody else had set the future
+                    log.exception("could not deliver the outcome of task %d", number)
+                    complete = True
+                if complete:
+                    del pending[number]
+
+    def _heed(self, notice: Notice) -> None:
+        match notice:
+            case "output", host, records:
+                self._console.show(host, records)
+            case "demand", _, _, appetite, _:
+                self.appetite = appetite
+            case "warning", text:
+                log.warning("%s", text)
+            case "chore_failed", _, data, failure:
+                self.chore_failure = failures.unpack(data, Failure(*failure))
+                log.error("%s", failures.describe(Failure(*failure)))
+            case "failed", number, error, cancelled if number in self.pending:
+                self.pending.pop(number).fail(error, cancelled=cancelled)
+
+    def _fail_all(self, error: BaseException) -> None:
+        cancelled = isinstance(error, CancelledError)
+        if not cancelled:
+            error = ClusterBroken(str(error))
+            error.__cause__ = self.chore_failure
+        self._refuse(RuntimeError("cannot schedule new futures after shutdown") if cancelled else error)
+        while self.pending:
+            self.pending.popitem()[1].fail(error, cancelled=cancelled)

@@ -1,0 +1,58 @@
+"""Showing the owner what its tasks print and log."""
+
+import json
+import logging
+import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+from pyqs.wire.messages import Output
+
+
+class Console:
+    """Each line names its task and host, unless `labels` is off."""
+
+    def __init__(self, labels: bool = True) -> None:
+        self._labels = labels
+        self._open_lines: dict[str, str] = {}  # by stream: the label of a line that has not ended
+
+    def show(self, host: str, records: list[Output]) -> None:
+        with _around_progress_bars():
+            for number, note, stream, text in records:
+                task = f"task {number}" if number else "worker"
+                label = f"[{task}: {note} on {host}] " if note else f"[{task} on {host}] "
+                if stream == "log":
+                    _log(text, number, note, host)
+                else:
+                    self._write(stream, label if self._labels else "", text)
+            for file in sys.stdout, sys.stderr:
+                with suppress(OSError, ValueError):
+                    file.flush()
+
+    def _write(self, stream: str, label: str, text: str) -> None:
+        open_line = self._open_lines.pop(stream, None)
+        start = "" if open_line == label else label if open_line is None else f"\n{label}"
+        body, end = (text[:-1], "\n") if text.endswith("\n") else (text, "")
+        if not end:
+            self._open_lines[stream] = label
+        with suppress(OSError, ValueError):  # a closed or narrow stream must not cost the run
+            getattr(sys, stream).write(start + body.replace("\n", f"\n{label}") + end)
+
+
+def _log(text: str, number: int, note: str | None, host: str) -> None:
+    """Hand a record to the logger that it would have had here, so that the owner's set-up decides."""
+    with suppress(ValueError):  # two processes of one task wrote long records at once
+        record = logging.makeLogRecord(json.loads(text) | {"task": number, "task_note": note, "host": host})
+        logger = logging.getLogger(None if record.name == "root" else record.name)
+        if logger.isEnabledFor(record.levelno):
+            logger.handle(record)
+
+
+def lowest_log_level() -> int:
+    """Workers need not send records that no logger here would take."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    return min(getattr(logger, "level", 0) or logging.root.level or logging.DEBUG for logger in loggers)
+
+
+def _around_progress_bars() -> AbstractContextManager[object]:
+    tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)  # with no import, there is no bar
+    return tqdm.external_write_mode() if tqdm else nullcontext()
