@@ -4,15 +4,18 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from pyqs.client.client import Client
 from pyqs.client.console import Console, lowest_log_level
 from pyqs.client.executor import Executor
 from pyqs.errors import UsageError
+from pyqs.files.desk import FileDesk
 from pyqs.launch.description import Node
 from pyqs.launch.fleet import Fleet
 from pyqs.launch.launcher import Target
+from pyqs.monitor.attach import watch_cluster
 from pyqs.packing import worlds
 from pyqs.packing.user_code import user_code
 from pyqs.server.hub import GRACE, Hub
@@ -63,7 +66,10 @@ class Cluster(Executor):
             if initializer:
                 data, cargo, _ = client.packer.pack_call(initializer, tuple(initargs), None)
                 client.link.tell("add_chores", "initialize", [(data, cargo.refs)], cargo=cargo)
-            self._add_features(folder, journal, dashboard, file_directory)
+            files = FileDesk(hub.loop, hub.methods, hub.welcome, Path(file_directory) if file_directory else None)
+            hub.on_close.append(files.close)
+            self.file_directory = files.directory
+            self.dashboard_url = watch_cluster(hub, dashboard)
             fleet.add(*nodes)
             user_code.version()  # reads the user's modules now, before they can be edited
             fleet.wait_for_first()
@@ -76,15 +82,6 @@ class Cluster(Executor):
         """Start one more node."""
         self._client.check_open()
         self._fleet.add(*_nodes(0, node))
-
-    def _add_features(
-        self,
-        folder: str,
-        journal: str | os.PathLike[str] | None,
-        dashboard: bool | int,
-        file_directory: str | os.PathLike[str] | None,
-    ) -> None:
-        pass
 
 
 def _nodes(processes: int | None, hosts: Iterable[str | Node] | str | Node) -> list[Node]:

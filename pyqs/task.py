@@ -84,9 +84,7 @@ class Task:
         if method is None and not callable(target):
             raise UsageError(f"a {type(target).__name__} cannot be called; name one of its methods")
         if method is not None and not (isinstance(method, str) and callable(getattr(target, method, None))):
-            raise UsageError(
-                f"a {type(target).__name__} has no method {method!r}; arguments go in args=[...]"
-            )
+            raise UsageError(f"a {type(target).__name__} has no method {method!r}; arguments go in args=[...]")
         if type(args) is not tuple:
             if isinstance(args, str | bytes) or not isinstance(args, Iterable):
                 raise UsageError(f"args must be a list or a tuple of arguments: write args=[{args!r}]")

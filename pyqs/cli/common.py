@@ -16,9 +16,7 @@ LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
 def make_parser(prog: str, description: str, *, add_help: bool = True) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=prog, description=description, add_help=add_help, allow_abbrev=False
-    )
+    parser = argparse.ArgumentParser(prog=prog, description=description, add_help=add_help, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"%(prog)s {pyqs.__version__}")
     return parser
 
@@ -40,9 +38,7 @@ def process_count(text: str) -> int:
 
 
 def add_log_level(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--log-level", type=str.lower, choices=LOG_LEVELS, default="warning", help="(warning)"
-    )
+    parser.add_argument("--log-level", type=str.lower, choices=LOG_LEVELS, default="warning", help="(warning)")
 
 
 def log_to_file(path: str | os.PathLike[str]) -> None:

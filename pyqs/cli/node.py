@@ -51,9 +51,7 @@ def _run(argv: list[str]) -> int:
         from pyqs.wire import keys
 
         key = key or keys.default_key()
-        keys.tls_context(
-            key, server=False
-        )  # so that a bad key is a wrong call, and not a reason to try again
+        keys.tls_context(key, server=False)  # so that a bad key is a wrong call, and not a reason to try again
 
     from pyqs.node.main import run
 

@@ -87,15 +87,11 @@ def _run(argv: list[str]) -> int:
     return _serve(definition, options, definition.parser().parse_args(theirs))
 
 
-def _with_defaults(
-    parser: argparse.ArgumentParser, argv: list[str], defaults: dict[str, Any]
-) -> argparse.Namespace:
+def _with_defaults(parser: argparse.ArgumentParser, argv: list[str], defaults: dict[str, Any]) -> argparse.Namespace:
     """A flag comes first, then the definition's option, then our default."""
     known = vars(parser.parse_intermixed_args([])).keys() - {"files", "help"}
     if unknown := defaults.keys() - known:
-        raise UsageError(
-            f"define_server has no option {unknown.pop()!r}; there are {', '.join(sorted(known))}"
-        )
+        raise UsageError(f"define_server has no option {unknown.pop()!r}; there are {', '.join(sorted(known))}")
     if any(word.startswith(("-p", "--port")) for word in argv):
         defaults = defaults | {"unix": None}
     parser.set_defaults(**defaults)
@@ -111,9 +107,7 @@ def _serve(definition: Definition, options: argparse.Namespace, args: argparse.N
         log_to_file(options.log_file)
     let_go = detach(options.log_file) if options.detach else None
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # a kill must not lose printed results
-    address = (
-        Address(path=os.path.abspath(options.unix)) if options.unix else Address(options.host, options.port)
-    )
+    address = Address(path=os.path.abspath(options.unix)) if options.unix else Address(options.host, options.port)
     offline = getattr(options, "test", None) is not None
     acl = AccessList.read(options.acl) if options.acl else None
     hub = Hub(None if offline else address, options.key and os.path.abspath(options.key), acl, options.grace)

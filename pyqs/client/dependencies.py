@@ -76,6 +76,4 @@ class Dependencies:
         args = (held.data, held.cargo.refs[0], [Future.result(future) for future in held.inputs])
         data, cargo, _ = self._client.packer.pack_call(calls.with_inputs, args, None)
         cargo = Cargo.of([*cargo.blobs, *held.cargo.blobs])
-        self._client.link.add(
-            "submit", (number, 1, SINGLE, data, cargo.refs, held.terms, held.note, None), cargo
-        )
+        self._client.link.add("submit", (number, 1, SINGLE, data, cargo.refs, held.terms, held.note, None), cargo)

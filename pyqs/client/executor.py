@@ -72,9 +72,7 @@ class Executor(concurrent.futures.Executor):
     def options(self, **options: Any) -> Self:
         """The same cluster, with `priority`, `retries`, `timeout`, `group`, `cpus` or `gpus` for its tasks."""
         if unknown := options.keys() - set(_TERM_NAMES):
-            raise UsageError(
-                f"{unknown.pop()!r} is not an option of a task; they are {', '.join(_TERM_NAMES)}"
-            )
+            raise UsageError(f"{unknown.pop()!r} is not an option of a task; they are {', '.join(_TERM_NAMES)}")
         view = copy.copy(self)
         view._terms = make_terms(**dict(zip(_TERM_NAMES, self._terms, strict=True)) | options)  # type: ignore[arg-type]
         vars(view)["_origin"] = self  # which shuts down when it is collected
@@ -131,9 +129,7 @@ class Executor(concurrent.futures.Executor):
         keep: bool,
     ) -> Mapping:
         self._client.check_open()
-        total = (
-            min((len(each) for each in inputs if isinstance(each, Sized)), default=None) if progress else None
-        )
+        total = min((len(each) for each in inputs if isinstance(each, Sized)), default=None) if progress else None
         bar = MapProgress(getattr(fn, "__name__", "map"), total) if progress else None
         feeder = Feeder(self._client, self._terms, fn, inputs)
         return Mapping(feeder, ordered=ordered, return_exceptions=keep, progress=bar)

@@ -108,18 +108,14 @@ class Feeder:
             del self._unsent[:count]
             parcels = [item for item in items if type(item) is list] if self._has_parcels else []
             needed = {blob for item in parcels for blob in item.pop().blobs}
-            run = calls.Run(
-                self._map_id, self._parcel, self._cargo.refs[0], items, self._spread, bool(parcels)
-            )
+            run = calls.Run(self._map_id, self._parcel, self._cargo.refs[0], items, self._spread, bool(parcels))
             data = calls.pack_run(run)
             cargo = Cargo.of([*self._cargo.blobs, *needed]) if needed else self._cargo
             recipient = _Run(self, self.sent, count)
             number = recipient.number = self.client.register(recipient, count)
             self.unfinished[number] = count
             note = getattr(self._function, "__name__", None)
-            self.client.link.add(
-                "submit", (number, count, 0, data, cargo.refs, self._terms, note, None), cargo
-            )
+            self.client.link.add("submit", (number, count, 0, data, cargo.refs, self._terms, note, None), cargo)
             self.sent += count
             self.bytes_sent += len(data) + blobs.size_of(needed)
 

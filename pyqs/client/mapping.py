@@ -21,9 +21,7 @@ _WAKE_UP = Piece(-1, 0)
 
 
 class Mapping:
-    def __init__(
-        self, feeder: Feeder, *, ordered: bool, return_exceptions: bool, progress: MapProgress | None
-    ) -> None:
+    def __init__(self, feeder: Feeder, *, ordered: bool, return_exceptions: bool, progress: MapProgress | None) -> None:
         self._feeder, self._ordered, self._return_exceptions = feeder, ordered, return_exceptions
         self._progress = progress
         self._consumed = self._bytes_back = 0
@@ -82,9 +80,7 @@ class Mapping:
                 self._room.clear()
                 self._fill(self._window())
                 if not self._feeder.exhausted:
-                    self._room.wait(
-                        0.1 if not self._consumed else None
-                    )  # at first, nodes may still be joining
+                    self._room.wait(0.1 if not self._consumed else None)  # at first, nodes may still be joining
         except BaseException as error:
             self._input_error = error
         self._reading = False
@@ -109,9 +105,7 @@ class Mapping:
             if piece.count:
                 self._bytes_back += len(piece.data) + blobs.size_of(piece.blobs)
                 if self._progress:
-                    self._progress.update(
-                        piece.count, bool(piece.failure), feeder.sent if feeder.exhausted else None
-                    )
+                    self._progress.update(piece.count, bool(piece.failure), feeder.sent if feeder.exhausted else None)
                 if not self._ordered:
                     return piece
                 self._early[piece.index] = piece
@@ -124,9 +118,7 @@ class Mapping:
         feeder.client.before_waiting()
         try:
             left = max(0, self._deadline - time.monotonic())
-            return feeder.arrived.get(
-                timeout=_FLUSH_SECONDS if self._reading else min(left, threading.TIMEOUT_MAX)
-            )
+            return feeder.arrived.get(timeout=_FLUSH_SECONDS if self._reading else min(left, threading.TIMEOUT_MAX))
         except Empty:
             if left < math.inf:
                 raise TimeoutError("the map did not finish within its timeout") from None

@@ -131,11 +131,7 @@ def _plain(value: Any) -> Any:
         items = tuple(map(_plain, value))
         if any(item is OPAQUE for item in items):
             return OPAQUE
-        return (
-            value
-            if type(value) is tuple and all(a is b for a, b in zip(items, value, strict=True))
-            else items
-        )
+        return value if type(value) is tuple and all(a is b for a, b in zip(items, value, strict=True)) else items
     if type(value).__module__ == "numpy" and value.shape == () and type(value.item()) in _PLAIN:
         return value.item()
     return OPAQUE

@@ -31,9 +31,7 @@ class EventHooks:
         try:
             inspect.signature(function).bind(*_PARAMETERS[event])
         except TypeError:
-            raise UsageError(
-                f"a {event!r} hook must be a function of ({', '.join(_PARAMETERS[event])})"
-            ) from None
+            raise UsageError(f"a {event!r} hook must be a function of ({', '.join(_PARAMETERS[event])})") from None
         except ValueError:
             pass  # a built-in with no signature to check
         if repeat is not None and repeat < 1:
@@ -50,9 +48,7 @@ class EventHooks:
     def has(self, event: str) -> bool:
         return bool(self._hooks[event])
 
-    def due(
-        self, event: str, condition: Callable[[], bool] = lambda: True
-    ) -> Iterator[Callable[..., object]]:
+    def due(self, event: str, condition: Callable[[], bool] = lambda: True) -> Iterator[Callable[..., object]]:
         """The event's hooks in order, for as long as the earlier ones leave its condition true."""
         hooks = self._hooks[event]
         for name, hook in list(hooks.items()):

@@ -82,9 +82,7 @@ class Queue:
 
         Returns True if there may be more to draw at once.
         """
-        generator = next(
-            (each for each in self.generators if not (each.is_waiting and each.unfinished)), None
-        )
+        generator = next((each for each in self.generators if not (each.is_waiting and each.unfinished)), None)
         if not generator or (room := self._room()) < 1:
             return False
         generator.is_waiting = False
@@ -116,9 +114,7 @@ class Queue:
             call = task.function, task.args, task.kwargs
             data, cargo, futures = self._packer.pack_call(*(self.wrap(call) if self.wrap else call))
             if futures:
-                raise UsageError(
-                    "a Task cannot wait for a future; add it from the hook of the task that it needs"
-                )
+                raise UsageError("a Task cannot wait for a future; add it from the hook of the task that it needs")
             key = self.make_key(task) if self.make_key else None
             self._link.add("submit", (number, 1, SINGLE, data, cargo.refs, task.terms, task.note, key), cargo)
             self._submitted = number
@@ -129,11 +125,7 @@ class Queue:
         else:
             raise UsageError("a NamedTask needs Gearman workers; start the server with --gearman PORT")
         last = self._last
-        if (
-            task.hook is not last.hook
-            or task.on_error is not last.on_error
-            or generator is not last.generator
-        ):
+        if task.hook is not last.hook or task.on_error is not last.on_error or generator is not last.generator:
             last = self._last = FollowUp(task.hook, task.on_error, generator)
         self.follow_ups[number] = last
         self.added = number

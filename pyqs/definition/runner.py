@@ -39,18 +39,14 @@ class Runner:
         self.server = Server(self.link, hub.address.uri)
         self.closing = contextlib.ExitStack()  # unwound when the run is over, before the hub closes
         self.on_started: list[Callable[[], object]] = []  # once the definition's `main` has returned
-        self.before_waiting: Callable[[], object] | None = (
-            None  # called whenever this thread has nothing to do
-        )
+        self.before_waiting: Callable[[], object] | None = None  # called whenever this thread has nothing to do
         self.hook_seconds = 0.0
         self.finished = False  # all of the work has been done
         self.status = 0
         self._queue = self.server.queue
         self._console = Console()
         self._inbox: SimpleQueue[tuple[Notice, tuple[Blob, ...]]] = SimpleQueue()
-        self._failed: dict[
-            int, tuple[FollowUp, Failure | None]
-        ] = {}  # with the failure, if nothing handled it
+        self._failed: dict[int, tuple[FollowUp, Failure | None]] = {}  # with the failure, if nothing handled it
         self._shown: set[str] = set()
         self._fired_at = {"empty_queue": -1, "task_assigned": -1, "finish": -1}
         self._stopping = False
@@ -88,9 +84,7 @@ class Runner:
         self._stopping = True
         self.post(lambda: None)
 
-    def conclude(
-        self, number: int, result: Any, error: BaseException | None, failure: Failure | None = None
-    ) -> None:
+    def conclude(self, number: int, result: Any, error: BaseException | None, failure: Failure | None = None) -> None:
         """Run the hook of a task that has ended."""
         follow_up = self._queue.follow_ups.pop(number)
         if follow_up.generator:
@@ -99,9 +93,7 @@ class Runner:
             if follow_up.hook:
                 self._call(follow_up.hook, result)
             return
-        failure = failure or Failure(
-            "raised", type(error).__name__, str(error), "", "the server", f"task {number}"
-        )
+        failure = failure or Failure("raised", type(error).__name__, str(error), "", "the server", f"task {number}")
         unhandled = not follow_up.on_error and failure.kind != "cancelled"
         self._failed[number] = follow_up, failure if unhandled else None
         if follow_up.on_error:
@@ -244,10 +236,7 @@ class Runner:
         first_of_kind = {failure.likeness: failure for failure in reversed(unhandled)}
         if unhandled:
             kinds = Counter(failure.likeness for failure in unhandled).most_common(_KINDS_SHOWN)
-            lines = [
-                f"{n:>7,} like {first_of_kind[kind].task}: {first_of_kind[kind].headline}"
-                for kind, n in kinds
-            ]
+            lines = [f"{n:>7,} like {first_of_kind[kind].task}: {first_of_kind[kind].headline}" for kind, n in kinds]
             log.error(
                 "%s of %s tasks failed:\n%s",
                 f"{len(unhandled):,}",

@@ -46,13 +46,9 @@ def open_database(path: Path, schema: str, version: int) -> sqlite3.Connection:
 def explain(error: sqlite3.Error, path: os.PathLike[str]) -> Error:
     name = getattr(error, "sqlite_errorname", "")
     if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
-        return JournalBusy(
-            f"the journal {path} is in use by another server; stop that one, or use another journal"
-        )
+        return JournalBusy(f"the journal {path} is in use by another server; stop that one, or use another journal")
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-        return UsageError(
-            f"the journal {path} is damaged ({error}) and is left as it is; move it away to start afresh"
-        )
+        return UsageError(f"the journal {path} is damaged ({error}) and is left as it is; move it away to start afresh")
     return Error(f"cannot write the journal {path}: {error}; if the disk is full, make room and resume")
 
 

@@ -41,7 +41,6 @@ class Calculator:
         self._floor = 0  # nothing more will come of the positions below this
         self._run: _OpenRun | None = None
         self._run_lock = threading.Lock()
-        calls.worlds = worlds
 
     def calculate(self, task: Assignment, position: int) -> None:
         cells = self._cells

@@ -105,9 +105,7 @@ def _serve(sock: socket.socket, work: Work, on_orphaned: Callable[[], object], k
     return 0
 
 
-def _fork(
-    workers: dict[int, tuple[int, int]], number: int, fds: list[int], work: Work, private: list[int]
-) -> None:
+def _fork(workers: dict[int, tuple[int, int]], number: int, fds: list[int], work: Work, private: list[int]) -> None:
     lifeline, our_end = os.pipe()
 
     def be_worker() -> int:

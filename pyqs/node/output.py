@@ -67,9 +67,7 @@ class _MarkedFile(io.FileIO):
         self._pipe = os.fstat(fd).st_ino
 
     def write(self, data: Any) -> int:
-        if (
-            os.fstat(self.fileno()).st_ino != self._pipe
-        ):  # the task has pointed the descriptor at its own file
+        if os.fstat(self.fileno()).st_ino != self._pipe:  # the task has pointed the descriptor at its own file
             return super().write(data)
         _write_marked(self.fileno(), [*self._running(), False], bytes(data))
         return len(data)

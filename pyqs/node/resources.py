@@ -43,9 +43,7 @@ def gpu_ids(wanted: int | list[str] | None) -> list[str]:
     if isinstance(wanted, list):
         return wanted
     visible = os.environ.get(_DEVICES)
-    ids = [
-        part.strip() for part in (visible or "").split(",") if part.strip() not in ("", "-1", "NoDevFiles")
-    ]
+    ids = [part.strip() for part in (visible or "").split(",") if part.strip() not in ("", "-1", "NoDevFiles")]
     if wanted is None:
         return ids
     return [str(index) for index in range(wanted)] if visible is None else ids[:wanted]

@@ -139,9 +139,7 @@ class Supervisor:
     # The workers
 
     def _new_forker(self) -> forker.Forker:
-        return forker.Forker(
-            partial(worker.live, self._settings, self._scratch), self._orphaned, self._inherited
-        )
+        return forker.Forker(partial(worker.live, self._settings, self._scratch), self._orphaned, self._inherited)
 
     def _keep_workers(self, count: int) -> None:
         self._wanted = count

@@ -51,9 +51,7 @@ class Ward:
             if any(cursor in span for span in self._doomed):
                 self.kill()
             elif timeout_ms and self._on_task * 1000 >= timeout_ms:
-                self.kill(
-                    Failure("timeout", "TaskTimeout", f"ran past its timeout of {timeout_ms / 1000:g} s")
-                )
+                self.kill(Failure("timeout", "TaskTimeout", f"ran past its timeout of {timeout_ms / 1000:g} s"))
             if max(cursor + 1, cells[at.SKIP]) < cells[at.RECEIVED] and now_ms() > cells[at.START_BY_MS]:
                 self.take_back()
             if self._on_task > _SALVAGE_AFTER and cells[at.REPORTED] < cursor and not self._salvaged:
@@ -80,9 +78,7 @@ class Ward:
         """Report its end. With no status, it died along with the forker, through no fault of its task."""
         position, failure = self._verdict or (self.cells[at.CURSOR], None)
         if status is not None and not self._verdict and self.cells[at.PHASE] == at.WORKING:
-            failure = Failure(
-                "crashed", "WorkerCrashed", f"crashed its worker, which {describe_exit(status)}"
-            )
+            failure = Failure("crashed", "WorkerCrashed", f"crashed its worker, which {describe_exit(status)}")
         self._salvage()
         self._report("worker_ended", position, failure and tuple(failure))
 

@@ -95,7 +95,7 @@ class Worker:
         # The supervisor decides when to give up, and then ends this process.
         self._line = Redialler(address, settings.key, math.inf, greet=self._attach)
         side_line = Redialler(address, settings.key, math.inf)
-        worlds = Worlds(freight.BlobCache(side_line.call).fetch)
+        worlds = Worlds(freight.BlobCache(side_line.call, scratch).fetch)
         self._scope = Scope(
             host=settings.host or "",
             worker=(settings.id, number),
@@ -174,11 +174,7 @@ class Worker:
         """Send results that a slow task would hold up, and ask ahead on a slow link."""
         while self._busy.wait():
             last = self._exchanged_at
-            pause = (
-                _FLUSH_SECONDS / 4
-                if self._appetite.link_is_slow
-                else last + _FLUSH_SECONDS - time.monotonic()
-            )
+            pause = _FLUSH_SECONDS / 4 if self._appetite.link_is_slow else last + _FLUSH_SECONDS - time.monotonic()
             time.sleep(pause if pause > 0 else _FLUSH_SECONDS)
             if last != self._exchanged_at:
                 continue
@@ -202,9 +198,7 @@ class Worker:
             appetite.ran(count, started - self._measured_at)
         want = appetite.when_idle() if idle else appetite.when_busy(self._unstarted())
         try:
-            kind, contents, parked = self._line.attempt(
-                partial(self._send, outcomes, blobs, floor, want, idle)
-            )
+            kind, contents, parked = self._line.attempt(partial(self._send, outcomes, blobs, floor, want, idle))
         except Error as error:
             print(f"pyqs: a worker cannot go on: {error}", file=sys.stderr, flush=True)
             os._exit(1)

@@ -60,9 +60,6 @@ def unpack_run_results(data: bytes) -> list[Any]:
     return values
 
 
-worlds: Worlds
-"""Those of the process that runs tasks, which sets this."""
-
 _inputs: Sequence[Any] = ()
 
 
@@ -73,6 +70,7 @@ def result_of_input(index: int) -> Any:
 
 def with_inputs(data: bytes, context: str, inputs: Sequence[Any]) -> Any:
     global _inputs
+    worlds = Worlds.of_this_process
     worlds.enter(context)
     _inputs = inputs
     try:

@@ -74,9 +74,7 @@ class Context:
             for name, entry in self._globals.items()
         ]
         units = {top: blob.id for top, blob in self.units.items()}
-        inner = Cargo.of(
-            [*self.units.values(), *(part for entry in self._globals.values() for part in entry.cargo)]
-        )
+        inner = Cargo.of([*self.units.values(), *(part for entry in self._globals.values() for part in entry.cargo)])
         blob = blobs.capture(marshal.dumps((_WORLD, units, self._scripts, entries, inner.refs), 2))
         self.cargo = Cargo.of([blob, *inner.blobs])
 
@@ -91,9 +89,7 @@ class Context:
             now = _parts(definition)
             if len(now) != len(parts) or not all(map(operator.is_, now, parts)):
                 return False
-        return not self._mutable or all(
-            self._dump(name).data == self._globals[name].data for name in self._mutable
-        )
+        return not self._mutable or all(self._dump(name).data == self._globals[name].data for name in self._mutable)
 
     def _discover(self, pending: list[Name]) -> None:
         for module, qualname in pending:
@@ -113,9 +109,7 @@ class Context:
 
     def _record(self, name: Name) -> Global:
         if name not in self._globals:
-            self._globals[name] = self._dump(
-                name
-            )  # after those inside it, which is the order to load them in
+            self._globals[name] = self._dump(name)  # after those inside it, which is the order to load them in
         return self._globals[name]
 
     def _dump(self, name: Name) -> Global:
@@ -171,11 +165,7 @@ class Context:
         return all(
             self._watch(part, depth + 1)
             for name, part in vars(value).items()
-            if not (
-                name == "_field_defaults"
-                or (name[:2] == "__" == name[-2:]
-                and (generated or not callable(part)))
-            )
+            if not (name == "_field_defaults" or (name[:2] == "__" == name[-2:] and (generated or not callable(part))))
         )
 
 

@@ -28,9 +28,7 @@ def reduce(error: BaseException) -> Any:
 
 
 def _builtin_base(kind: type[BaseException]) -> Any:
-    bases = [
-        base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException)
-    ]
+    bases = [base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException)]
     # With several, the one that has fields of its own, such as OSError, is the one that made the object.
     return max(bases, key=lambda base: base.__basicsize__)
 

@@ -34,9 +34,7 @@ def user_traceback(error: BaseException) -> str:
     return _shorten("".join(report.format()).rstrip())
 
 
-def pack(
-    error: BaseException, pickler: Pickler, host: str, *, loading: bool = False
-) -> tuple[bytes, Failure]:
+def pack(error: BaseException, pickler: Pickler, host: str, *, loading: bool = False) -> tuple[bytes, Failure]:
     """The pickled exception, and the same in words. `loading` means that the task had not begun."""
     text = user_traceback(error)
     if isinstance(error, SystemExit):  # raised at the owner, it would end the owner
@@ -57,9 +55,7 @@ def pack(
 
 
 def unpicklable_result(value: object, problem: BaseException) -> RemoteError:
-    return RemoteError(
-        f"the task's result, a {type(value).__name__}, could not be pickled: {_summary(problem)}"
-    )
+    return RemoteError(f"the task's result, a {type(value).__name__}, could not be pickled: {_summary(problem)}")
 
 
 def unloadable_result(problem: BaseException) -> RemoteError:
@@ -80,9 +76,7 @@ def unpack(data: bytes, failure: Failure) -> BaseException:
             error = parcel.load(data)
         except Exception as problem:
             reason = _summary(problem)
-            error = RemoteError(
-                f"the task raised {failure.summary}, which could not be unpickled here: {reason}"
-            )
+            error = RemoteError(f"the task raised {failure.summary}, which could not be unpickled here: {reason}")
     if failure.traceback:
         object.__setattr__(error, "__cause__", RemoteTraceback(describe(failure)))
     return error

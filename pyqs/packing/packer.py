@@ -30,9 +30,7 @@ class Packer:
         self._idle: list[Pickler] = []
         self._contexts: dict[tuple[Name, ...], Context] = {}
 
-    def pack_call(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
-    ) -> Packed:
+    def pack_call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Packed:
         try:
             return self.pack((function, args, kwargs or None))
         except NotPicklable:

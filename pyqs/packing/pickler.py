@@ -60,9 +60,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             found = getattr(found, part, None)
         if found is not obj:
             return False
-        return not (
-            cloudpickle._PICKLE_BY_VALUE_MODULES and cloudpickle._is_registered_pickle_by_value(module)
-        )
+        return not (cloudpickle._PICKLE_BY_VALUE_MODULES and cloudpickle._is_registered_pickle_by_value(module))
 
     def by_name(self, obj: Any) -> Any:
         self.names.append((obj.__module__, obj.__qualname__))

@@ -131,9 +131,7 @@ class UserCode:
         for folder in spec.submodule_search_locations or ():
             paths = _walk(top, folder) | paths
         paths |= {n: s.origin for n, s in self._read_under.items() if n.startswith(f"{top}.") and s.origin}
-        sources = {
-            name: (path, text) for name, path in paths.items() if (text := self._read(path)) is not None
-        }
+        sources = {name: (path, text) for name, path in paths.items() if (text := self._read(path)) is not None}
         for name, (path, _) in list(sources.items()):  # folders with no __init__.py
             folder = os.path.dirname(path.removesuffix("/__init__.py"))
             while (name := name.rpartition(".")[0]) and name not in sources:
@@ -160,9 +158,7 @@ def _walk(package: str, folder: str) -> dict[str, str]:
         prefix = package + parent[len(folder) :].replace(os.sep, ".")
         for stem, suffix in map(os.path.splitext, files):
             if suffix == ".py" and stem.isidentifier():
-                paths[prefix if stem == "__init__" else f"{prefix}.{stem}"] = os.path.join(
-                    parent, stem + suffix
-                )
+                paths[prefix if stem == "__init__" else f"{prefix}.{stem}"] = os.path.join(parent, stem + suffix)
     return paths
 
 

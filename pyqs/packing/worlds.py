@@ -23,7 +23,10 @@ importing = 0
 
 
 class Worlds:
+    of_this_process: "Worlds"
+
     def __init__(self, fetch: Fetch) -> None:
+        Worlds.of_this_process = self
         self.fetch = fetch
         self.context_id = ""
         self.refs: tuple[str, ...] = ()  # the current context, and the blobs that it needs
@@ -84,9 +87,7 @@ class _World:
                 sources = marshal.loads(fetch(blob_id).view)
                 if not _is_loaded_from(top, sources[top][1]):
                     _forget_modules([top])
-                self._sources = {
-                    n: s for n, s in self._sources.items() if n.partition(".")[0] != top
-                } | sources
+                self._sources = {n: s for n, s in self._sources.items() if n.partition(".")[0] != top} | sources
                 self._units[top] = blob_id
 
     def install_globals(self, scripts: dict[str, Any], entries: list[tuple[Any, ...]], fetch: Fetch) -> None:
@@ -105,9 +106,7 @@ class _World:
         self.install_units({top: blob_id for top, blob_id in units.items() if top not in self._units}, fetch)
         self.install_globals(scripts, [entry for entry in entries if entry[:2] not in self._installed], fetch)
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: object = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name not in self._sources:
             return None
         file = self._sources[name][0]

@@ -34,9 +34,7 @@ class Dispatcher:
         return self.scheduler.cpus
 
     def has_idle_cpus(self) -> bool:
-        return any(
-            node.idle and node.takes_work and node.used_cpus < node.cpus for node in self.nodes.values()
-        )
+        return any(node.idle and node.takes_work and node.used_cpus < node.cpus for node in self.nodes.values())
 
     def node_joined(self, node: NodeRecord) -> None:
         self.nodes[node.id] = node
@@ -72,9 +70,7 @@ class Dispatcher:
         self.give_back(worker, position, math.inf)
         self.worker_lost(worker, "its worker died", now)
 
-    def report(
-        self, worker: WorkerRecord, outcomes: Iterable[Outcome], floor: int, received: int, now: float
-    ) -> None:
+    def report(self, worker: WorkerRecord, outcomes: Iterable[Outcome], floor: int, received: int, now: float) -> None:
         """A worker's whole state: it still owes outcomes for positions from `floor` up to `received`."""
         if received < worker.received:  # a reply never reached it
             self.give_back(worker, received, math.inf)
@@ -174,9 +170,7 @@ class Dispatcher:
                 self.cancel(entry)
 
     def _stop(self, worker: WorkerRecord, entry: TaskEntry) -> None:
-        self.orders.append(
-            (worker.node, ("cancel", worker.number, entry.position, entry.position + entry.count))
-        )
+        self.orders.append((worker.node, ("cancel", worker.number, entry.position, entry.position + entry.count)))
 
     def _unclaim(self, worker: WorkerRecord) -> None:
         if worker.claim:

@@ -38,9 +38,7 @@ class Ledger:
             if refs is not cargo.refs:
                 cargo = Cargo.find(refs)
             task_id = base + number if base else number
-            entry = tasks[task_id] = TaskEntry(
-                lane, task_id, count, offset, data, cargo, terms, note, key, now
-            )
+            entry = tasks[task_id] = TaskEntry(lane, task_id, count, offset, data, cargo, terms, note, key, now)
             write(entry)
             self.added += count
         self.has_news = True

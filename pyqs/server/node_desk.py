@@ -118,9 +118,7 @@ class NodeDesk:
         if node.leaving or what == "left":
             log.info("node %d on %s left", node.number, node.host)
         else:
-            self._dispatcher.warnings.append(
-                f"node {node.number} on {node.host} {what}; its tasks are queued again"
-            )
+            self._dispatcher.warnings.append(f"node {node.number} on {node.host} {what}; its tasks are queued again")
 
     def _worker_gone(self, worker: WorkerRecord) -> None:
         for action in self.on_worker_gone:

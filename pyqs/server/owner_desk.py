@@ -58,9 +58,7 @@ class OwnerDesk:
         nodes.on_taken_back.append(self._go_on_withdrawing)
         nodes.on_worker_gone.append(self._worker_gone)
         workers.on_chore_failed.append(self._chore_failed)
-        methods.offer(
-            self.own, self.submit, self.withdraw, self.cancel, self.is_running, self.watch, self.output
-        )
+        methods.offer(self.own, self.submit, self.withdraw, self.cancel, self.is_running, self.watch, self.output)
 
     def own(self, call: Call, name: str, keeps_failures: bool, inside: tuple[str, int] | None) -> None:
         assert call.session
@@ -184,9 +182,7 @@ class OwnerDesk:
 
     def _entries(self, call: Call, spans: list[tuple[int, int]]) -> list[TaskEntry]:
         base, tasks = self._seat(call).owner.base, self._ledger.tasks
-        ids = itertools.chain.from_iterable(
-            range(base + first, base + first + count) for first, count in spans
-        )
+        ids = itertools.chain.from_iterable(range(base + first, base + first + count) for first, count in spans)
         return [entry for entry in filter(None, map(tasks.get, ids)) if entry.state is not BURIED]
 
     def _chore_failed(self, kind: str, data: bytes, failure: Failure) -> None:

@@ -28,9 +28,7 @@ class Scheduler:
         node = worker.node
         if not node.takes_work or node.resuming or worker.lent:
             return []
-        lanes = [
-            lane for needs, lane in self._ledger.lanes.items() if lane.ready and self._may_run(node, needs)
-        ]
+        lanes = [lane for needs, lane in self._ledger.lanes.items() if lane.ready and self._may_run(node, needs)]
         if len(lanes) > 1:
             lanes.sort(key=_urgency)
         if not (needs := self._first_that_fits(worker, lanes)):

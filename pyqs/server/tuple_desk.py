@@ -41,18 +41,12 @@ class TupleDesk:
         self._arrivals = 0
         methods.offer(self.write_tuple, self.await_tuple, self.read_tuples, self.keep_tuple, self.drop_ticket)
 
-    def write_tuple(
-        self, call: Call, fields: Fields, data: bytes | None, refs: Refs, ttl: float | None
-    ) -> None:
-        entry = self.bag.write(
-            fields, (data, Cargo.find(refs)), None if ttl is None else self._loop.now + ttl
-        )
+    def write_tuple(self, call: Call, fields: Fields, data: bytes | None, refs: Refs, ttl: float | None) -> None:
+        entry = self.bag.write(fields, (data, Cargo.find(refs)), None if ttl is None else self._loop.now + ttl)
         self._announce("write", entry)
         self._offer(entry)
 
-    def await_tuple(
-        self, call: Call, ticket: int, kind: str, pattern: Pattern, timeout: float | None
-    ) -> object:
+    def await_tuple(self, call: Call, ticket: int, kind: str, pattern: Pattern, timeout: float | None) -> object:
         """Answers with a tuple, or with None once the timeout has passed. An event is answered at once."""
         self._arrivals += 1
         interest = _Interest(kind, pattern, call, ticket, self._arrivals)
@@ -68,9 +62,7 @@ class TupleDesk:
 
     def read_tuples(self, call: Call, pattern: Pattern) -> object:
         found = list(self.bag.find(pattern))
-        call.reply(
-            [_shown(entry) for entry in found], [blob for entry in found for blob in entry.payload[1].blobs]
-        )
+        call.reply([_shown(entry) for entry in found], [blob for entry in found for blob in entry.payload[1].blobs])
         return LATER
 
     def keep_tuple(self, call: Call, ticket: int) -> None:
@@ -106,9 +98,7 @@ class TupleDesk:
     def _announce(self, event: str, entry: TupleEntry) -> None:
         for interest in self._interested(entry, f"on {event}", "on all"):
             assert interest.call.session
-            interest.call.session.send(
-                "tuple", interest.ticket, event, _shown(entry), cargo=entry.payload[1].blobs
-            )
+            interest.call.session.send("tuple", interest.ticket, event, _shown(entry), cargo=entry.payload[1].blobs)
 
     def _interested(self, entry: TupleEntry, *kinds: str) -> list[_Interest]:
         if not self._interests:

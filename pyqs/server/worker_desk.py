@@ -55,9 +55,7 @@ class WorkerDesk:
         call.connection.on_close.append(lambda: self._unpark(seat))
         return self._welcome
 
-    def exchange(
-        self, call: Call, outcomes: list[Outcome], floor: int, received: int, want: int, idle: bool
-    ) -> object:
+    def exchange(self, call: Call, outcomes: list[Outcome], floor: int, received: int, want: int, idle: bool) -> object:
         """Take a worker's outcomes, and answer with its next tasks. One that is idle is parked."""
         assert call.connection
         seat: _Seat = call.connection.user
@@ -84,9 +82,7 @@ class WorkerDesk:
             if seat.call and want < 0:
                 self._send_chores(seat)
             elif seat.call:
-                self._send_tasks(
-                    seat, dispatcher.top_up(seat.worker, 0 if self._has_chores(seat) else want, now)
-                )
+                self._send_tasks(seat, dispatcher.top_up(seat.worker, 0 if self._has_chores(seat) else want, now))
 
     def wake_for_chores(self) -> None:
         for seat in self._seats.values():

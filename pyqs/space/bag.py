@@ -13,9 +13,7 @@ from pyqs.space.space import Space
 class TupleEntry(Entry):
     __slots__ = ("expires", "fields", "payload")
 
-    def __init__(
-        self, queue: Queue[Any], serial: int, fields: Fields, payload: Any, expires: float | None
-    ) -> None:
+    def __init__(self, queue: Queue[Any], serial: int, fields: Fields, payload: Any, expires: float | None) -> None:
         super().__init__(queue, (0, serial))
         self.fields, self.payload, self.expires = fields, payload, expires
 

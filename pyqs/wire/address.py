@@ -31,8 +31,7 @@ class Address(NamedTuple):
         if match and 0 < int(match["port"]) < 65536:
             return cls(match["ipv6"] or match["host"] or LOOPBACK, int(match["port"]))
         raise UsageError(
-            f"{uri!r} is not a server's URI; "
-            "write PYRO:pyqs@HOST:PORT, HOST:PORT, :PORT or PYRO:pyqs@./u:PATH"
+            f"{uri!r} is not a server's URI; write PYRO:pyqs@HOST:PORT, HOST:PORT, :PORT or PYRO:pyqs@./u:PATH"
         )
 
     @property

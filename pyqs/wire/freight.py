@@ -40,7 +40,7 @@ def download(call: Caller, blob_id: str) -> Blob:
 class BlobCache:
     """A worker's most recently used blobs."""
 
-    def __init__(self, call: Caller) -> None:
+    def __init__(self, call: Caller, node_scratch: str) -> None:
         self._call = call
         self._recent: OrderedDict[str, Blob] = OrderedDict()
         self._bytes = 0

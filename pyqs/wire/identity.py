@@ -19,13 +19,9 @@ def identity() -> dict[str, Any]:
 def check_compatible(peer: dict[str, Any]) -> None:
     """Functions travel as bytecode, and that of another Python minor version crashes the interpreter."""
     if peer["python"] != PYTHON:
-        raise Refused(
-            f"the server runs Python ({PYTHON}) and this side {peer['python']}; use the same minor version"
-        )
+        raise Refused(f"the server runs Python ({PYTHON}) and this side {peer['python']}; use the same minor version")
     if peer["pyqs"] != pyqs.__version__:
-        raise Refused(
-            f"the server runs pyqs {pyqs.__version__} and this side {peer['pyqs']}; install the same version"
-        )
+        raise Refused(f"the server runs pyqs {pyqs.__version__} and this side {peer['pyqs']}; install the same version")
 
 
 def is_known_dead(peer: dict[str, Any]) -> bool:

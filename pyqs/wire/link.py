@@ -27,9 +27,7 @@ class Link:
 
     def __init__(self) -> None:
         self.on_notice = lambda notice, blobs: None
-        self.routes: dict[
-            str, Callable[[Notice, tuple[Blob, ...]], object]
-        ] = {}  # for notices of these names
+        self.routes: dict[str, Callable[[Notice, tuple[Blob, ...]], object]] = {}  # for notices of these names
         self._outgoing: deque[tuple[int, str, Any, Cargo]] = deque()
         self._sender_is_awake = False
         self._numbers = itertools.count(1)
@@ -46,9 +44,7 @@ class Link:
     def ask(self, method: str, *args: Any, cargo: Cargo = NO_CARGO) -> Any:
         return self.question(method, *args, cargo=cargo).result()[0]
 
-    def question(
-        self, method: str, *args: Any, cargo: Cargo = NO_CARGO
-    ) -> Future[tuple[Any, tuple[Blob, ...]]]:
+    def question(self, method: str, *args: Any, cargo: Cargo = NO_CARGO) -> Future[tuple[Any, tuple[Blob, ...]]]:
         """The future answer, with the blobs that it refers to."""
         number = next(self._numbers)
         answer = self._questions[number] = Future()

@@ -33,9 +33,7 @@ class RemoteLink(Link):
         self._posts = Redialler(address, key, patience)
         self._polls = Redialler(address, key, patience, on_trouble=on_trouble)
         self._bell: SimpleQueue[None] = SimpleQueue()
-        self._sender = threading.Thread(
-            target=self._until_lost, args=[self._post], name="pyqs-post", daemon=True
-        )
+        self._sender = threading.Thread(target=self._until_lost, args=[self._post], name="pyqs-post", daemon=True)
         self._closing = False
         self._ended = threading.Lock()
 

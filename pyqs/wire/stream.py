@@ -183,9 +183,7 @@ class Listener:
             try:
                 sock.do_handshake()
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as wait:
-                self._loop.watch(
-                    sock.fileno(), READ if wait.errno == ssl.SSL_ERROR_WANT_READ else WRITE, shake
-                )
+                self._loop.watch(sock.fileno(), READ if wait.errno == ssl.SSL_ERROR_WANT_READ else WRITE, shake)
                 return
             except OSError as error:
                 if not isinstance(error, ssl.SSLEOFError | ConnectionError):

@@ -1,0 +1,1 @@
+"""Files that travel between nodes and the server."""

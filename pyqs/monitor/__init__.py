@@ -1,0 +1,1 @@
+"""Seeing what is happening: status, progress, the dashboard and profiles."""
