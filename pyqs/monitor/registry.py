@@ -1,0 +1,93 @@
+"""Records of the user's running servers, nodes and `pyqs-execute` runs, so that `pyqs-manage` can find them.
+
+A process holds a lock on its record. The lock ends with the process however that ends, so a process id that has
+been given to another program is never taken for ours. Each host has its own folder, as homes are often shared.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pyqs import config
+
+log = logging.getLogger("pyqs")
+
+Kind = Literal["server", "cluster", "node", "execute"]
+
+_FORMAT = 1
+_serial_numbers = itertools.count(1)
+
+
+class Record(NamedTuple):
+    kind: Kind
+    pid: int
+    uri: str  # of the server, as it is dialled from this host; empty if there is none
+    key: str | None  # the path of that server's key, unless it is the user's own
+    command: list[str]
+    directory: str
+    started: float
+    running: bool = True
+
+
+@contextlib.contextmanager
+def recorded(kind: Kind, uri: str = "", key: str | None = None) -> Iterator[None]:
+    """Keep a record of this process while the block runs. Enter it after any fork, and expect SIGTERM for "stop"."""
+    pid = os.getpid()
+    with contextlib.ExitStack() as stack:
+        try:
+            command = [os.path.basename(sys.argv[0]), *sys.argv[1:]]
+            record = Record(kind, pid, uri, key, command, os.getcwd(), time.time())
+            path = _folder() / f"{pid}-{next(_serial_numbers)}.json"
+            draft = path.with_suffix(".draft")
+            file = stack.enter_context(draft.open("w"))
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, this is not inherited by a fork
+            json.dump({"format": _FORMAT, "record": record._asdict()}, file)
+            file.flush()
+            draft.replace(path)
+            stack.callback(lambda: os.getpid() == pid and path.unlink(missing_ok=True))
+        except OSError as error:  # a full or read-only home must not cost the run
+            log.info("pyqs-manage will need this run's URI, since no record of it can be kept: %s", error)
+        yield
+
+
+def records() -> list[Record]:
+    """This host's records, oldest first."""
+    return sorted(filter(None, map(_read, _folder().glob("*.json"))), key=lambda record: record.started)
+
+
+def clear() -> int:
+    """Remove the records of processes that have gone. Returns how many."""
+    stale = [path for path in _folder().glob("*.json") if not ((record := _read(path)) and record.running)]
+    for path in stale:
+        path.unlink(missing_ok=True)
+    return len(stale)
+
+
+def _folder() -> Path:
+    return config.directory("state", "processes", socket.gethostname())
+
+
+def _read(path: Path) -> Record | None:
+    """Not for the process that keeps the record: closing the file would end its lock."""
+    try:
+        with path.open() as file:
+            stored = json.load(file)
+            if stored["format"] != _FORMAT:
+                return None
+            record = Record(**stored["record"])
+            try:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                return record
+            return record._replace(running=False)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
