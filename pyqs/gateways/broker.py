@@ -31,13 +31,25 @@ class Job(Entry):
 J = TypeVar("J", bound=Job)
 
 
-class JobQueue(Queue[J]):
+def printable(data: bytes) -> str:
+    """A client's bytes as text that is safe on a terminal."""
+    text = data.decode(errors="backslashreplace")
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+class JobQueue(Queue[J], ABC):
     """A beanstalk tube or a Gearman function."""
 
     def __init__(self, protocol: str, label: bytes, on_due: Callable[[J, State], None]) -> None:
         super().__init__((protocol, label), on_due)
-        self.label = label
+        self.label, self.title = label, f"{protocol}:{printable(label)}"
         self.handled = False  # by `server.handle`
+        self.running: dict[J, Any] = {}  # each leased job, with what its protocol knows of the run
+
+    @property
+    @abstractmethod
+    def has_workers(self) -> bool:
+        """Outside ones, that is."""
 
 
 Q = TypeVar("Q", bound=JobQueue[Any])
@@ -71,6 +83,7 @@ class Broker(ABC, Generic[J, Q]):
         self.jobs: Index[J] = Index()
         self.burials: dict[int, Burial] = {}
         self.last_id = 0
+        self.handle_prefix = b""  # what clients see before an id; it is journalled, as a host's name may change
         self.changed: dict[int, J] = {}  # what the journal must have before any reply leaves
         self.draining = False
         self.journalled = self.journal_failing = False
@@ -123,6 +136,9 @@ class Broker(ABC, Generic[J, Q]):
         self.space.bury(job, rank=rank)
         self._last_burial += 1
         self.burials[job.id] = Burial(self._last_burial, reason)
+
+    def awaits_result(self, job: J) -> bool:
+        return False
 
     @abstractmethod
     def offer(self, queue: Q) -> None:

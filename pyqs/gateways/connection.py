@@ -1,10 +1,9 @@
 """One client's socket: it feeds a session, holds back the replies, and bounds both buffers."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pyqs.gateways.session import Peer, Session
+from pyqs.gateways.session import OpenSession
 from pyqs.wire.loop import Timer
 from pyqs.wire.stream import Stream
 
@@ -30,9 +29,7 @@ class Switchboard:
 
 
 class Connection:
-    def __init__(
-        self, stream: Stream, open_session: Callable[[Peer, Stream], Session], board: Switchboard
-    ) -> None:
+    def __init__(self, stream: Stream, open_session: OpenSession, board: Switchboard) -> None:
         self.stream, self._board = stream, board
         self._held: list[bytes] = []
         self._backlog = 0  # bytes in `_held`, and in `stream.unsent` when last seen
@@ -41,7 +38,7 @@ class Connection:
         self._input_ended = self._hanging_up = self._held_up = False
         self._holding_up: list[Connection] = []
         self._watchdog: Timer | None = None
-        self._session = open_session(self, stream)
+        self._session = open_session(self, stream.sock.fileno(), stream.peer)
         board.open.add(self)
 
     def send(self, data: bytes) -> None:

@@ -1,5 +1,6 @@
 """The seam between one connection's rules and its socket."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 
@@ -30,3 +31,7 @@ class Session(Protocol):
 
     def close(self) -> None:
         """The connection is gone."""
+
+
+OpenSession = Callable[[Peer, int, str], Session]
+"""Makes the session of a new connection, given also its descriptor and the address that it comes from."""

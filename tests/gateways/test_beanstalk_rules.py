@@ -88,9 +88,7 @@ def test_a_line_that_beanstalkd_misreads_is_one_bad_format(bench, line):
     assert bench.beanstalk().say(line + b"\r\nuse b\r\n") == b"BAD_FORMAT\r\nUSING b\r\n"
 
 
-@pytest.mark.parametrize(
-    "name", ["123", "1.5", "+1", "0x1F", "1e3", "2001-01-01", "true", "No", "null", ".inf"]
-)
+@pytest.mark.parametrize("name", ["123", "1.5", "+1", "0x1F", "1e3", "2001-01-01", "true", "No", "null", ".inf"])
 def test_names_that_yaml_would_misread_are_quoted(name):
     assert codec.text(name) == f'"{name}"'
 

@@ -25,7 +25,6 @@ class BeanstalkBroker(Broker[TubeJob, Tube]):
         self.instance = secrets.token_hex(8)
         self.started = self._timestamp = clock.now
         self.records_written = 0
-        self._workers: dict[int, Worker] = {}  # by job; the space forgets a holder before it calls `on_due`
 
     def put(self, tube: Tube, priority: int, delay: int, ttr: int, body: bytes) -> TubeJob:
         now = self.clock.now
@@ -44,7 +43,7 @@ class BeanstalkBroker(Broker[TubeJob, Tube]):
         self._leave(job)
         job.history().reserves += 1
         worker.reserved[job.id] = job
-        self._workers[job.id] = worker
+        job.queue.running[job] = worker
         self.touch(job, worker)
 
     def touch(self, job: TubeJob, worker: Worker) -> None:
@@ -114,7 +113,8 @@ class BeanstalkBroker(Broker[TubeJob, Tube]):
     def lend(self, job: TubeJob) -> None:
         self._leave(job)
         job.history().reserves += 1
-        self.space.lease(job, self)
+        job.queue.running[job] = None
+        self.space.lease(job, None)
 
     def complete(self, job: TubeJob, result: bytes) -> None:
         job.queue.deletes += 1
@@ -141,7 +141,7 @@ class BeanstalkBroker(Broker[TubeJob, Tube]):
         self.space.settle(job)
 
     def _forget_worker(self, job: TubeJob) -> None:
-        if worker := self._workers.pop(job.id, None):
+        if worker := job.queue.running.pop(job):
             del worker.reserved[job.id]
 
     def _enqueue(self, job: TubeJob, at: float | None = None) -> None:

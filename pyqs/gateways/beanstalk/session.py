@@ -262,8 +262,7 @@ class BeanstalkSession:
 
 
 _COMMANDS: dict[str, Callable[..., bytes | None]] = {
-    name: getattr(BeanstalkSession, name.replace("-", "_"))
-    for name in (*codec.ARGUMENTS, "put-too-big", "refuse")
+    name: getattr(BeanstalkSession, name.replace("-", "_")) for name in (*codec.ARGUMENTS, "put-too-big", "refuse")
 }
 
 

@@ -48,6 +48,8 @@ class Worker(Protocol):
 
 
 class Tube(JobQueue[TubeJob]):
+    running: dict[TubeJob, Worker | None]  # None for a handler
+
     def __init__(self, label: bytes, on_due: Callable[[TubeJob, State], None]) -> None:
         super().__init__("beanstalk", label, on_due)
         self.waiting: OrderedDict[Worker, None] = OrderedDict()
@@ -57,6 +59,10 @@ class Tube(JobQueue[TubeJob]):
         self.pause_ends = 0.0
         self.pause_timer: Timer | None = None
         self._by_due: list[tuple[float, Rank]] = []  # a heap; what is no longer delayed is skipped
+
+    @property
+    def has_workers(self) -> bool:
+        return self.watchers > 0
 
     def note_delay(self, job: TubeJob, due: float) -> None:
         if len(self._by_due) > 2 * len(self.delayed) + 1024:

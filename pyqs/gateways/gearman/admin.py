@@ -76,9 +76,7 @@ def _max_queue(broker: GearmanBroker, arguments: list[bytes]) -> bytes | None:
     name, *words = arguments
     limits = [codec.number(word) for word in words]
     if (function := broker.queues.get(name)) is not None:
-        function.limits = (limits * len(LEVELS) if len(limits) == 1 else limits + [0] * len(LEVELS))[
-            : len(LEVELS)
-        ]
+        function.limits = (limits * len(LEVELS) if len(limits) == 1 else limits + [0] * len(LEVELS))[: len(LEVELS)]
     return OK
 
 

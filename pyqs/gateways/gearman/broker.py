@@ -5,7 +5,7 @@ from typing import Any
 
 from pyqs.gateways.broker import Broker, Clock, Row
 from pyqs.gateways.gearman.codec import LONGEST_HANDLE, Type
-from pyqs.gateways.gearman.functions import Client, Function, FunctionJob, Run, Worker, identity
+from pyqs.gateways.gearman.functions import Client, Function, FunctionJob, Run, Worker, identity, level_of
 from pyqs.space.queue import BURIED, LEASED, State
 from pyqs.space.space import Space
 
@@ -37,7 +37,7 @@ class GearmanBroker(Broker[FunctionJob, Function]):
         function: Function,
         unique: bytes,
         body: bytes,
-        level: int,
+        priority: float,
         client: Client | None,
         reducer: bytes = b"",
         at: float | None = None,
@@ -48,10 +48,10 @@ class GearmanBroker(Broker[FunctionJob, Function]):
         """
         job = function.uniques.get(identity(unique, body)) if unique else None
         if job is None:
-            if 0 < function.limits[level] <= sum(function.totals):
+            if 0 < function.limits[level_of(priority)] <= sum(function.totals):
                 return None
             self.last_id += 1
-            job = FunctionJob(function, self.last_id, level, unique, reducer, body)
+            job = FunctionJob(function, self.last_id, priority, unique, reducer, body)
             self._admit(job, at)
         if client is None:
             job.background = True
@@ -105,6 +105,9 @@ class GearmanBroker(Broker[FunctionJob, Function]):
             self.bury(job, reason=f"its worker was lost or timed out {job.losses} times (--job-retries)")
         else:
             self.cancel(job)
+
+    def awaits_result(self, job: FunctionJob) -> bool:
+        return bool(job.clients)
 
     def offer(self, queue: Function) -> None:
         if queue.sleepers and queue.ready and not queue.paused:

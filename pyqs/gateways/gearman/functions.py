@@ -7,7 +7,13 @@ from typing import Protocol
 from pyqs.gateways.broker import Job, JobQueue
 from pyqs.space.queue import Entry, State
 
-HIGH, NORMAL, LOW = LEVELS = range(3)
+# The lowest goes first. A `NamedTask` may have any priority, and counts towards the level of its sign.
+HIGH, NORMAL, LOW = LEVELS = (-1, 0, 1)
+
+
+def level_of(priority: float) -> int:
+    """An index into `LEVELS`."""
+    return (priority >= 0) + (priority > 0)
 
 
 class Client(Protocol):
@@ -30,9 +36,9 @@ class FunctionJob(Job):
     queue: "Function"
 
     def __init__(
-        self, function: "Function", id: int, level: float, unique: bytes, reducer: bytes, body: bytes
+        self, function: "Function", id: int, priority: float, unique: bytes, reducer: bytes, body: bytes
     ) -> None:
-        Entry.__init__(self, function, (level, id))
+        Entry.__init__(self, function, (priority, id))
         self.id, self.body, self.unique, self.reducer = id, body, unique, reducer
         self.background = False
         self.clients: list[Client] | None = None  # once for each submit
@@ -40,7 +46,7 @@ class FunctionJob(Job):
 
     @property
     def level(self) -> int:
-        return int(self.rank[0])
+        return level_of(self.rank[0])
 
 
 @dataclass(slots=True)
@@ -51,14 +57,19 @@ class Run:
 
 
 class Function(JobQueue[FunctionJob]):
+    running: dict[FunctionJob, Run]
+
     def __init__(self, label: bytes, on_due: Callable[[FunctionJob, State], None]) -> None:
         super().__init__("gearman", label, on_due)
         self.workers: set[Worker] = set()
         self.sleepers: dict[Worker, None] = {}
-        self.running: dict[FunctionJob, Run] = {}
         self.uniques: dict[Hashable, FunctionJob] = {}
         self.totals = [0] * len(LEVELS)  # queued or running; Gearman's clients never see a buried job
         self.limits = [0] * len(LEVELS)
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self.workers)
 
 
 def identity(unique: bytes, body: bytes) -> Hashable | None:

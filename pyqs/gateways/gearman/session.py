@@ -84,7 +84,7 @@ class GearmanSession:
         unique: bytes,
         body: bytes,
         *,
-        level: int = NORMAL,
+        priority: int = NORMAL,
         background: bool = False,
         reducer: bytes = b"",
         at: float | None = None,
@@ -99,7 +99,7 @@ class GearmanSession:
         if broker.journal_failing and background:
             return error(b"QUEUE_ERROR", b"The server cannot write its journal")
         function = broker.open_queue(name)
-        job = broker.submit(function, unique, body, level, None if background else self, reducer, at)
+        job = broker.submit(function, unique, body, priority, None if background else self, reducer, at)
         if job is None:
             return error(b"QUEUE_ERROR", b"Job queue is full")
         if not background:
@@ -110,9 +110,7 @@ class GearmanSession:
 
     def submit_epoch(self, name: bytes, unique: bytes, when: bytes, body: bytes) -> bytes | None:
         at = self._broker.clock_time(codec.number(when))
-        return self.submit(
-            name, unique, body, background=True, at=at if at > self._broker.clock.now else None
-        )
+        return self.submit(name, unique, body, background=True, at=at if at > self._broker.clock.now else None)
 
     def submit_reduce(
         self, name: bytes, unique: bytes, reducer: bytes, _unused: bytes, body: bytes, *, background: bool
@@ -263,11 +261,11 @@ def _progress(job: FunctionJob | None) -> bytes:
 # Each request's number of arguments, and its method.
 _PACKETS: dict[int, tuple[int, Callable[..., bytes | None]]] = {
     Type.SUBMIT_JOB: (3, GearmanSession.submit),
-    Type.SUBMIT_JOB_HIGH: (3, partial(GearmanSession.submit, level=HIGH)),
-    Type.SUBMIT_JOB_LOW: (3, partial(GearmanSession.submit, level=LOW)),
+    Type.SUBMIT_JOB_HIGH: (3, partial(GearmanSession.submit, priority=HIGH)),
+    Type.SUBMIT_JOB_LOW: (3, partial(GearmanSession.submit, priority=LOW)),
     Type.SUBMIT_JOB_BG: (3, partial(GearmanSession.submit, background=True)),
-    Type.SUBMIT_JOB_HIGH_BG: (3, partial(GearmanSession.submit, level=HIGH, background=True)),
-    Type.SUBMIT_JOB_LOW_BG: (3, partial(GearmanSession.submit, level=LOW, background=True)),
+    Type.SUBMIT_JOB_HIGH_BG: (3, partial(GearmanSession.submit, priority=HIGH, background=True)),
+    Type.SUBMIT_JOB_LOW_BG: (3, partial(GearmanSession.submit, priority=LOW, background=True)),
     Type.SUBMIT_JOB_EPOCH: (4, GearmanSession.submit_epoch),
     Type.SUBMIT_REDUCE_JOB: (5, partial(GearmanSession.submit_reduce, background=False)),
     Type.SUBMIT_REDUCE_JOB_BACKGROUND: (5, partial(GearmanSession.submit_reduce, background=True)),
