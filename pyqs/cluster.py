@@ -1,5 +1,6 @@
 """`Cluster`: a server in this process, the nodes that it starts, and a client."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -20,6 +21,8 @@ from pyqs.packing import worlds
 from pyqs.packing.user_code import user_code
 from pyqs.server.hub import GRACE, Hub
 from pyqs.wire.address import Address
+
+log = logging.getLogger("pyqs")
 
 
 class Cluster(Executor):
@@ -70,6 +73,8 @@ class Cluster(Executor):
             hub.on_close.append(files.close)
             self.file_directory = files.directory
             self.dashboard_url = watch_cluster(hub, dashboard)
+            if journal is not None:
+                _keep_journal(hub, client, Path(journal))
             fleet.add(*nodes)
             user_code.version()  # reads the user's modules now, before they can be edited
             fleet.wait_for_first()
@@ -90,6 +95,22 @@ def _nodes(processes: int | None, hosts: Iterable[str | Node] | str | Node) -> l
     if processes is not None and (processes < 0 or (processes == 0 and not nodes)):
         raise ValueError(f"processes must be at least {0 if nodes else 1}, not {processes}")
     return [Node(processes=processes), *nodes] if processes or not nodes else nodes
+
+
+def _keep_journal(hub: Hub, client: Client, folder: Path) -> None:
+    from pyqs.journal.keys import KeyMaker
+    from pyqs.journal.tasks import SUFFIX, TaskJournal
+    from pyqs.server.journal_desk import JournalDesk
+
+    journal = TaskJournal(folder.absolute() / f"cluster{SUFFIX}")
+    try:
+        journal.load()
+        desk = hub.loop.call(JournalDesk, hub, journal, lambda error: log.error("%s; going on without it", error))
+    except BaseException:
+        journal.close()
+        raise
+    hub.on_close.append(desk.close)
+    client.make_key = KeyMaker(with_code=True).of_call
 
 
 def _close(hub: Hub, fleet: Fleet, folder: str, in_order: bool) -> None:

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("pyqs")
 
-KeyMaker = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any] | None], bytes | None]
-"""Gives the key under which a journal knows a call."""
+KeyMaker = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any] | None, str], bytes | None]
+"""Gives the key under which a journal knows a call in a context."""
 
 
 class Recipient(Protocol):
@@ -80,11 +80,12 @@ class Client:
         future: TaskFuture[Any] = TaskFuture(self, 0)
         number = future.number = self.register(future, 1)
         note = getattr(function, "__name__", None)
+        key = self.make_key(function, args, kwargs, cargo.refs[0]) if self.make_key else None
+        submission = (number, 1, SINGLE, data, cargo.refs, terms, note, key)
         if inputs:
-            self._dependencies.hold(number, terms, note, data, cargo, inputs)
+            self._dependencies.hold(submission, cargo, inputs)
         else:
-            key = self.make_key(function, args, kwargs) if self.make_key else None
-            self.link.add("submit", (number, 1, SINGLE, data, cargo.refs, terms, note, key), cargo)
+            self.link.add("submit", submission, cargo)
         return future
 
     def register(self, recipient: Recipient, count: int) -> int:

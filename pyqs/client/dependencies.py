@@ -8,9 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pyqs.packing import calls
-from pyqs.task import Terms
 from pyqs.wire.blobs import Cargo
-from pyqs.wire.messages import SINGLE
+from pyqs.wire.messages import Submission
 
 if TYPE_CHECKING:
     from pyqs.client.client import Client
@@ -18,9 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Held:
-    terms: Terms
-    note: str | None
-    data: bytes
+    submission: Submission
     cargo: Cargo
     inputs: Sequence[Future[Any]]
     missing: int
@@ -32,16 +29,9 @@ class Dependencies:
         self._held: dict[int, _Held] = {}
         self._lock = threading.Lock()
 
-    def hold(
-        self,
-        number: int,
-        terms: Terms,
-        note: str | None,
-        data: bytes,
-        cargo: Cargo,
-        inputs: Sequence[Future[Any]],
-    ) -> None:
-        self._held[number] = _Held(terms, note, data, cargo, inputs, len(inputs))
+    def hold(self, submission: Submission, cargo: Cargo, inputs: Sequence[Future[Any]]) -> None:
+        number = submission[0]
+        self._held[number] = _Held(submission, cargo, inputs, len(inputs))
         on_done = partial(self._input_done, number)
         for future in inputs:
             Future.add_done_callback(future, on_done)  # not `TaskFuture`'s, which takes this for a wait
@@ -65,15 +55,19 @@ class Dependencies:
             del self._held[number]
         if error is None:
             try:
-                self._send(number, held)
+                self._send(held)
                 return
             except Exception as unpicklable:
                 error = unpicklable
         # Through the delivery thread, so that a long chain fails link by link and not by recursion.
         self._client.post("failed", number, error, future.cancelled())
 
-    def _send(self, number: int, held: _Held) -> None:
-        args = (held.data, held.cargo.refs[0], [Future.result(future) for future in held.inputs])
-        data, cargo, _ = self._client.packer.pack_call(calls.with_inputs, args, None)
+    def _send(self, held: _Held) -> None:
+        client = self._client
+        number, count, offset, call, refs, terms, note, key = held.submission
+        values = [Future.result(future) for future in held.inputs]
+        data, cargo, _ = client.packer.pack_call(calls.with_inputs, (call, refs[0], values), None)
+        if key and client.make_key:
+            key = client.make_key(calls.with_inputs, (key, values), None, cargo.refs[0])
         cargo = Cargo.of([*cargo.blobs, *held.cargo.blobs])
-        self._client.link.add("submit", (number, 1, SINGLE, data, cargo.refs, held.terms, held.note, None), cargo)
+        client.link.add("submit", (number, count, offset, data, cargo.refs, terms, note, key), cargo)

@@ -50,7 +50,7 @@ class Queue:
         self.generators: list[Generator] = []
         self.demand = Demand()
         self.added = 0
-        self.make_key: Callable[[Task], bytes | None] | None = None
+        self.make_key: Callable[[Task, str], bytes | None] | None = None
         self.wrap: Callable[[Call], Call] | None = None  # lets a profile run put itself around every call
         self.send_named: Callable[[int, NamedTask], object] | None = None
         self._submitted = 0
@@ -115,7 +115,7 @@ class Queue:
             data, cargo, futures = self._packer.pack_call(*(self.wrap(call) if self.wrap else call))
             if futures:
                 raise UsageError("a Task cannot wait for a future; add it from the hook of the task that it needs")
-            key = self.make_key(task) if self.make_key else None
+            key = self.make_key(task, cargo.refs[0]) if self.make_key else None
             self._link.add("submit", (number, 1, SINGLE, data, cargo.refs, task.terms, task.note, key), cargo)
             self._submitted = number
         elif not isinstance(task, NamedTask):

@@ -41,7 +41,7 @@ class Runner:
         self.on_started: list[Callable[[], object]] = []  # once the definition's `main` has returned
         self.before_waiting: Callable[[], object] | None = None  # called whenever this thread has nothing to do
         self.hook_seconds = 0.0
-        self.finished = False  # all of the work has been done
+        self.finished = False  # all the work has been done, or the definition has said that it is enough
         self.status = 0
         self._queue = self.server.queue
         self._console = Console()
@@ -140,6 +140,7 @@ class Runner:
                     self.before_waiting()
                 if not (busy and self._inbox.empty()):
                     self._heed(self._inbox.get())
+            self.finished = server.is_exiting
         except _HookFailed:
             server.exit()
 

@@ -1,11 +1,13 @@
 """A node's supervisor. It runs no user code, so it can always answer for its workers and replace them."""
 
 import contextlib
+import importlib.util
 import itertools
 import logging
 import os
 import shutil
 import signal
+import sys
 import threading
 from functools import partial
 from typing import Any
@@ -102,6 +104,7 @@ class Supervisor:
             case "welcome", welcome:
                 log.info("joined the server at %s", self._address)
                 self._grace = welcome["grace"]
+                self._report_missing(welcome.get("needs_modules", ()))
                 self._keep_workers(self._settings.processes or 1)
             case "keep_workers", count:
                 self._keep_workers(count)
@@ -124,6 +127,13 @@ class Supervisor:
                 self._join()
             case "lost", error:
                 self._give_up(error)
+
+    def _report_missing(self, modules: list[str]) -> None:
+        for name in modules:
+            if not importlib.util.find_spec(name):
+                text = f"{self._settings.host} lacks {name}, which this run needs; install it in {sys.executable}"
+                log.warning("%s", text)
+                self._tell("complain", text)
 
     def _tell(self, method: str, *args: Any) -> None:
         self._link.tell(method, *args)

@@ -117,7 +117,7 @@ class Worker:
         self._busy = threading.Event()
         self._exchanged_at = self._measured_at = time.monotonic()
         self._initialized = 0
-        self._server_changed = False
+        self._server_changed = self._journal_is_the_same = False
 
     def running_task(self) -> tuple[int, str | None]:
         task = self._scope.task
@@ -182,12 +182,11 @@ class Worker:
                 self._busy.clear()
                 if self._cells[at.PHASE] == at.WORKING:  # it began just now, and saw the event still set
                     self._busy.set()
-            elif self._calculator.has_outcomes or self._appetite.when_busy(self._unstarted()):
-                if self._exchanging.acquire(blocking=False):
-                    try:
-                        self._exchange(idle=False)
-                    finally:
-                        self._exchanging.release()
+                continue
+            has_reason = self._calculator.has_outcomes or self._appetite.when_busy(self._unstarted())
+            if has_reason and self._exchanging.acquire(blocking=False):
+                self._exchange(idle=False)
+                self._exchanging.release()
 
     def _exchange(self, *, idle: bool) -> tuple[str, Any]:
         cells, appetite = self._cells, self._appetite
@@ -221,9 +220,9 @@ class Worker:
         if not self._server_changed:
             return channel.call("exchange", outcomes, floor, self._cells[at.RECEIVED], want, idle)
         # Task ids mean nothing to a restarted server, but one that resumes the same journal knows the keys.
-        results = [(self._keys[o[0]], o[2], o[3]) for o in outcomes if o[0] in self._keys and not o[4]]
+        results = [(o[0], self._keys[o[0]], o[2], o[3]) for o in outcomes if o[0] in self._keys and not o[4]]
         if results and self._journal_is_the_same:
-            channel.call("hand_over", results)
+            channel.call("hand_over", self._cells[at.RUN], results)
         return "retire", None, 0
 
     def _accept(self, tasks: list[Assignment], width: tuple[int, list[str] | None]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pyqs.server.ledger import Ledger
 from pyqs.server.records import NO_TROUBLES, NodeRecord, Order, Owner, TaskEntry, Troubles, WorkerRecord
 from pyqs.server.scheduler import Scheduler
-from pyqs.space.queue import BURIED, LEASED
+from pyqs.space.queue import BURIED
 from pyqs.space.space import Space
 from pyqs.wire.blobs import NO_CARGO, Cargo
 from pyqs.wire.messages import Failure, Outcome
@@ -154,8 +154,12 @@ class Dispatcher:
         self._stirred[worker.node] = None
 
     def cancel(self, entry: TaskEntry) -> None:
-        holder = entry.holder if entry.state is LEASED else None
-        self.ledger.end(entry, b"", NO_CARGO, _CANCELLED._replace(task=entry.label), None)
+        self.recall(entry, b"", NO_CARGO, _CANCELLED._replace(task=entry.label))
+
+    def recall(self, entry: TaskEntry, data: bytes, cargo: Cargo, failure: Failure | None = None) -> None:
+        """End a task with an outcome that no worker of ours has made, and stop it if it runs."""
+        holder = entry.holder
+        self.ledger.end(entry, data, cargo, failure, None)
         if holder:
             self._stop(holder, entry)
 

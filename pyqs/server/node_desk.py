@@ -24,7 +24,7 @@ class NodeDesk:
         self._parting_order: tuple[Any, ...] | None = None
         self.on_worker_gone: list[Callable[[WorkerRecord], object]] = []
         self.on_taken_back: list[Callable[[WorkerRecord], object]] = []
-        methods.offer(self.join, self.node_died, self.rest, self.signal_node)
+        methods.offer(self.join, self.node_died, self.rest, self.complain, self.signal_node)
         methods.offer(self.taken_back, self.salvaged, self.worker_ended)
 
     def send_orders(self) -> None:
@@ -70,6 +70,9 @@ class NodeDesk:
     def rest(self, call: Call, resting: bool) -> None:
         self._node(call).resting = resting
         self._dispatcher.reconsider()
+
+    def complain(self, call: Call, text: str) -> None:
+        self._dispatcher.warnings.append(f"node {self._node(call).number}: {text}")
 
     def signal_node(self, call: Call, signal: str, number: int) -> None:
         node = next((node for node in self._sessions if node.number == number), None)
