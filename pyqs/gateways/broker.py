@@ -22,10 +22,13 @@ class Clock(Protocol):
 class Job(Entry):
     """A million of these must fit in 400 MB, so think before adding a field."""
 
-    __slots__ = ("body", "id")
+    __slots__ = ("body",)
 
-    id: int
     body: bytes
+
+    @property
+    def id(self) -> int:
+        return self.rank[1]
 
 
 J = TypeVar("J", bound=Job)

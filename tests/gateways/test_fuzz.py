@@ -7,7 +7,7 @@ import pytest
 
 from pyqs.gateways.beanstalk import codec as beanstalk
 from pyqs.gateways.gearman import codec as gearman
-from pyqs.space.queue import BURIED, LEASED
+from pyqs.space.queue import BURIED, GONE, LEASED
 from tests.gateways import clients as g
 from tests.gateways.bench import MAX_JOB_SIZE, Bench
 
@@ -94,6 +94,7 @@ def check_books(bench):
         assert tube.paused or not (tube.ready and tube.waiting)
     for function in bench.functions.queues.values():
         assert sum(function.totals) == len(function) - len(function.buried)
+        assert all(job.state not in (BURIED, GONE) for job in (*function.clients, *function.losses))
         assert len(function.running) == function.leased
         assert all(bench.functions.jobs.get(job.id) is job for job in function.uniques.values())
 

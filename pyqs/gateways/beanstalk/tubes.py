@@ -31,7 +31,7 @@ class TubeJob(Job):
         self, tube: "Tube", id: int, priority: float, delay: int, ttr: int, body: bytes, created: float
     ) -> None:
         Entry.__init__(self, tube, (priority, id))
-        self.id, self.body, self.delay, self.ttr, self.created = id, body, delay, ttr, created
+        self.body, self.delay, self.ttr, self.created = body, delay, ttr, created
         self.past: History | None = None  # a job that has only waited has none, which saves memory
 
     def history(self) -> History:

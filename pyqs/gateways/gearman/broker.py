@@ -56,10 +56,8 @@ class GearmanBroker(Broker[FunctionJob, Function]):
         if client is None:
             job.background = True
             self.changed[job.id] = job
-        elif job.clients is None:
-            job.clients = [client]
         else:
-            job.clients.append(client)
+            function.clients.setdefault(job, []).append(client)
         return job
 
     def assign(self, job: FunctionJob, worker: Worker | None, timeout: float | None) -> None:
@@ -67,7 +65,7 @@ class GearmanBroker(Broker[FunctionJob, Function]):
         job.queue.running[job] = Run(worker)
 
     def relay(self, job: FunctionJob, type: int, data: bytes) -> None:
-        for client in job.clients or ():
+        for client in job.clients:
             client.report(job, type, data)
 
     def finish(self, job: FunctionJob, type: int, data: bytes = b"") -> None:
@@ -82,21 +80,21 @@ class GearmanBroker(Broker[FunctionJob, Function]):
         """Fail a job for its clients. Nobody would hear of a background job's failure, so that is kept."""
         if job.background:
             self.relay(job, Type.WORK_EXCEPTION, summary.encode(errors="replace"))
-            job.clients = None
+            job.queue.clients.pop(job, None)
             self.bury(job, reason=traceback)
         else:
             self.finish(job, Type.WORK_EXCEPTION, summary.encode(errors="replace"))
 
     def detach(self, job: FunctionJob, client: Client) -> None:
         """A client has gone. A job that nobody wants any more is dropped, unless it is running."""
-        job.clients = [other for other in job.clients or () if other is not client]
+        job.queue.clients[job] = [other for other in job.clients if other is not client]
         if not (job.clients or job.background or job.state is LEASED):
             self.cancel(job)
 
     def lose(self, job: FunctionJob) -> None:
         """The job's worker has gone, given up its function or run out of time."""
         del job.queue.running[job]
-        job.losses += 1
+        job.queue.losses[job] = job.losses + 1
         if not (job.clients or job.background):
             self.cancel(job)
         elif not 0 < self.job_retries <= job.losses:
@@ -127,7 +125,6 @@ class GearmanBroker(Broker[FunctionJob, Function]):
 
     def retry(self, job: FunctionJob) -> None:
         del self.burials[job.id]
-        job.losses = 0
         self._admit(job, None)
         self._requeue(job)
 
@@ -148,8 +145,9 @@ class GearmanBroker(Broker[FunctionJob, Function]):
             del self.burials[job.id]
             return
         self.relay(job, type, data)
-        job.clients = None
         function = job.queue
+        function.clients.pop(job, None)
+        function.losses.pop(job, None)
         function.running.pop(job, None)
         function.totals[job.level] -= 1
         if job.unique and function.uniques.get(key := identity(job.unique, job.body)) is job:
@@ -179,6 +177,8 @@ class GearmanBroker(Broker[FunctionJob, Function]):
     def _restore(self, row: Row, at: float | None) -> FunctionJob:
         unique, reducer, losses = row.details
         job = FunctionJob(self.open_queue(row.queue), row.id, row.priority, unique, reducer, row.body)
-        job.background, job.losses = True, losses
+        job.background = True
+        if losses:
+            job.queue.losses[job] = losses
         self._admit(job, at)
         return job

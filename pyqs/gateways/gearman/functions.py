@@ -1,6 +1,6 @@
 """Gearman's jobs and functions."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -31,9 +31,10 @@ class Worker(Protocol):
 
 
 class FunctionJob(Job):
-    __slots__ = ("background", "clients", "losses", "reducer", "unique")
+    __slots__ = ("background", "id", "reducer", "unique")
 
     queue: "Function"
+    id: int  # its own field, since a job that is requeued gets a new rank
 
     def __init__(
         self, function: "Function", id: int, priority: float, unique: bytes, reducer: bytes, body: bytes
@@ -41,8 +42,14 @@ class FunctionJob(Job):
         Entry.__init__(self, function, (priority, id))
         self.id, self.body, self.unique, self.reducer = id, body, unique, reducer
         self.background = False
-        self.clients: list[Client] | None = None  # once for each submit
-        self.losses = 0
+
+    @property
+    def clients(self) -> Sequence[Client]:
+        return self.queue.clients.get(self, ())
+
+    @property
+    def losses(self) -> int:
+        return self.queue.losses.get(self, 0)
 
     @property
     def level(self) -> int:
@@ -63,6 +70,9 @@ class Function(JobQueue[FunctionJob]):
         super().__init__("gearman", label, on_due)
         self.workers: set[Worker] = set()
         self.sleepers: dict[Worker, None] = {}
+        # Most waiting jobs have neither of these, so they are not fields of the job.
+        self.clients: dict[FunctionJob, list[Client]] = {}  # once for each submit
+        self.losses: dict[FunctionJob, int] = {}  # of workers
         self.uniques: dict[Hashable, FunctionJob] = {}
         self.totals = [0] * len(LEVELS)  # queued or running; Gearman's clients never see a buried job
         self.limits = [0] * len(LEVELS)

@@ -123,7 +123,7 @@ class GearmanSession:
     def get_status_unique(self, unique: bytes) -> bytes:
         functions = self._broker.queues.values()
         job = next((function.uniques[unique] for function in functions if unique in function.uniques), None)
-        waiting = len(job.clients or ()) if job else 0
+        waiting = len(job.clients) if job else 0
         return packet(Type.STATUS_RES_UNIQUE, b"%b%b\0%d" % (unique, _progress(job), waiting))
 
     def set_option(self, name: bytes) -> bytes:
