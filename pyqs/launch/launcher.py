@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from pyqs.launch.description import Node
 from pyqs.wire.address import Address
 
 
@@ -16,6 +17,8 @@ class Target:
     node_died: Callable[[str], None]  # given `NodeSettings.id`: its tasks go back without a grace period
     has_work: Callable[[], bool]
     leftovers: list[str] = field(default_factory=list)  # local folders that a killed owner would leave
+    output: Callable[[Node], int | None] = lambda node: None  # a descriptor for its own messages; None: ours
+    is_ours: bool = True  # the server ends when this process does, so a local node need never give up on it
 
 
 class Launcher(Protocol):

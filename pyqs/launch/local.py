@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from pyqs.errors import Error
 from pyqs.launch.description import Node
@@ -19,8 +20,27 @@ log = logging.getLogger("pyqs")
 
 _RESTARTS = 3  # in a row; a node that has lived for a minute starts the count again
 _PACKAGE_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-# -P keeps a `random.py` in the current directory from shadowing what the node imports.
-_START = ["-P", "-c", "import sys; sys.path.append(sys.argv.pop()); import pyqs.node.__main__", _PACKAGE_HOME]
+
+
+def start_python(place: Node, code: str, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
+    """Run `code`, which may import pyqs, with the `directory`, `python`, `setup`, `env` and `nice` of `place`."""
+    # -P keeps a `random.py` in the current directory from shadowing what we import.
+    command = [os.fspath(place.python or sys.executable), "-P", "-c"]
+    command += [f"import sys; sys.path.append(sys.argv.pop()); {code}", *arguments, _PACKAGE_HOME]
+    if place.nice:
+        command = ["nice", "-n", str(place.nice), *command]
+    if place.setup:
+        command = ["sh", "-ec", f'{{\n{place.setup}\n}} </dev/null\nexec "$@"', "sh", *command]
+    try:
+        return subprocess.Popen(
+            command,
+            cwd=place.directory,
+            env={**os.environ, **(place.env or {})},
+            start_new_session=True,  # Ctrl-C reaches the owner alone, which then ends the run in order
+            **options,
+        )
+    except OSError as error:
+        raise Error(f"cannot start it: {error}") from None
 
 
 class LocalLauncher:
@@ -30,12 +50,13 @@ class LocalLauncher:
         self._node, self._target = node, target
         self._lock = threading.Lock()
         self._stopping = False
+        self._failure: Error | None = None
         self._spawn()  # at once, so that the node's imports overlap with the caller's
 
     def run(self, on_up: Callable[[], None]) -> None:
-        on_up()
         deaths = 0
-        while True:
+        while not self._failure:
+            on_up()
             born = time.monotonic()
             status = self._process.wait()
             self._target.node_died(self._id)
@@ -48,9 +69,12 @@ class LocalLauncher:
                     raise Error(f"it {describe_exit(status)}")
                 log.warning("%s %s; starting another", self.name, describe_exit(status))
                 self._spawn()
+        raise self._failure
 
     def stop(self) -> None:
         with self._lock:
+            if self._failure:
+                return
             self._stopping = True
             self._cut_lifeline()
         last_resort = threading.Timer(2, self._process.kill)
@@ -60,26 +84,20 @@ class LocalLauncher:
     def _spawn(self) -> None:
         node, target = self._node, self._target
         settings = node.settings(target.address.uri, target.key)
-        settings.path = [os.path.abspath(folder) for folder in sys.path]
+        if not (node.python or node.setup or "PYTHONPATH" in (node.env or {})):  # these choose their own packages
+            settings.path = [os.path.abspath(folder) for folder in sys.path]
         settings.lifeline = True
         settings.leftovers = target.leftovers
-        settings.patience = math.inf  # the lifeline says when the owner is gone
-        command = [os.fspath(node.python or sys.executable), *_START]
-        if node.nice:
-            command = ["nice", "-n", str(node.nice), *command]
-        if node.setup:
-            command = ["sh", "-ec", f'{{\n{node.setup}\n}} </dev/null\nexec "$@"', "sh", *command]
+        if target.is_ours:
+            settings.patience = math.inf  # the lifeline says when the owner is gone
         self._id = settings.id
+        output = target.output(node)
+        code = "import pyqs.node.__main__"
         try:
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                cwd=node.directory,
-                env={**os.environ, **(node.env or {})},
-                start_new_session=True,  # Ctrl-C reaches the owner alone, which then ends the run in order
-            )
-        except OSError as error:
-            raise Error(f"cannot start {self.name}: {error}") from None
+            self._process = start_python(node, code, stdin=subprocess.PIPE, stdout=output, stderr=output)
+        except Error as error:
+            self._failure = error  # for `run` to raise, so that it holds up no other node
+            return
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # `run` will report how it ended
             self._process.stdin.write(settings.to_line())

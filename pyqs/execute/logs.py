@@ -1,0 +1,74 @@
+"""The output of a run's processes: shown as it comes, and kept in a folder of the run's own."""
+
+import contextlib
+import os
+import re
+import select
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from pyqs.errors import UsageError
+
+STDOUT, STDERR = 1, 2
+
+_PIPE_FULL = 1 << 20
+
+
+class Logs:
+    def __init__(self, parent: str) -> None:
+        self.folder = Path(parent).absolute() / f"{time.strftime('%Y%m%d_%H%M%S')}_{os.getpid()}"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot keep logs in {parent}: {error.strerror}; name another folder") from None
+        self.show: Callable[[int, bytes], object] = write_all
+        self.on_reader_gone: Callable[[], object] = lambda: None
+        self._inlets: dict[tuple[str, int], int] = {}
+        self._copiers: list[threading.Thread] = []
+        self._closed, self._closer = os.pipe()
+
+    def inlet(self, name: str, stream: int) -> int:
+        """A descriptor for a process to write to. What it writes goes to NAME.log and to our `stream`."""
+        if os.path.sameopenfile(STDOUT, STDERR):
+            stream = STDOUT  # through one pipe, lines keep their order
+        if (name, stream) not in self._inlets:
+            outlet, self._inlets[name, stream] = os.pipe()
+            path = self.folder / (re.sub(r"[^\w.@-]", "_", name) + ".log")
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            self._copiers.append(threading.Thread(target=self._copy, args=[outlet, file, stream], daemon=True))
+            self._copiers[-1].start()
+        return self._inlets[name, stream]
+
+    def close(self) -> None:
+        """Pass on all that has been written, without waiting for a stray process that still holds a pipe."""
+        os.close(self._closer)
+        for copier in self._copiers:
+            copier.join()
+        for fd in self._closed, *self._inlets.values():
+            os.close(fd)
+
+    def _copy(self, outlet: int, file: int, stream: int) -> None:
+        poll = select.poll()
+        poll.register(outlet, select.POLLIN)
+        poll.register(self._closed, select.POLLIN)
+        ready: dict[int, int] = {}
+        while self._closed not in ready:
+            if outlet in (ready := dict(poll.poll())):
+                data = os.read(outlet, _PIPE_FULL)
+                with contextlib.suppress(OSError):  # a full disk must not stall the run, nor a closed terminal
+                    write_all(file, data)
+                try:
+                    self.show(stream, data)
+                except BrokenPipeError:
+                    self.on_reader_gone()
+                except OSError:
+                    continue
+        os.close(outlet)
+        os.close(file)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
