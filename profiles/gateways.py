@@ -108,9 +108,7 @@ def server(client, ours, durable):
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory(dir=".", prefix=".gateways-") as folder:
         name, *arguments = map(str, command(client, ours, durable, port, folder))
-        path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or sys.exit(
-            f"{name} is not installed"
-        )
+        path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or sys.exit(f"{name} is not installed")
         environment = {**os.environ, "PYQS_HOME": folder}
         with subprocess.Popen([path, *arguments], env=environment, stderr=subprocess.DEVNULL) as process:
             try:
@@ -163,9 +161,7 @@ def megabytes(client, count):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     parts = ["durable", "memory", "size"]
@@ -179,10 +175,7 @@ def main():
         for part, title, connections in cases:
             if part in options.only:
                 rounds = [
-                    [
-                        rate(client, ours, part == "durable", connections, options.seconds)
-                        for ours in (True, False)
-                    ]
+                    [rate(client, ours, part == "durable", connections, options.seconds) for ours in (True, False)]
                     for _ in range(options.rounds)
                 ]
                 ours, theirs = map(statistics.median, zip(*rounds, strict=True))

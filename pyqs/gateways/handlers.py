@@ -2,13 +2,13 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import CancelledError
 from functools import cached_property, partial
 from typing import Any
 
 from pyqs.client.client import Client
 from pyqs.client.future import TaskFuture
+from pyqs.definition.server import Handler
 from pyqs.gateways.broker import Broker, Job, JobQueue
 from pyqs.packing.failures import RemoteTraceback
 from pyqs.server.hub import Hub
@@ -17,7 +17,9 @@ from pyqs.task import DEFAULT_TERMS
 
 log = logging.getLogger("pyqs")
 
-Handler = Callable[[bytes], bytes]
+# Beyond two jobs for each core, the nodes get as many as they have finished in this time.
+_AHEAD_SECONDS = 0.02
+_MOST_AHEAD = 4096
 
 
 class Handlers:
@@ -32,6 +34,7 @@ class Handlers:
         self._functions: dict[JobQueue[Any], Handler] = {}
         self._turns: deque[tuple[Broker[Any, Any], JobQueue[Any]]] = deque()
         self._running: dict[Job, TaskFuture[Any]] = {}
+        self._recently_ended: deque[float] = deque(maxlen=_MOST_AHEAD)
         self._closing = False
 
     def add(self, broker: Broker[Any, Any], label: bytes, function: Handler) -> None:
@@ -56,15 +59,16 @@ class Handlers:
 
     @cached_property
     def _client(self) -> Client:
-        client = Client(self._hub.link(), "the gateways")
-        client.link.tell("watch")  # for `appetite`
-        return client
+        return Client(self._hub.link(), "the gateways")
 
     def _feed(self) -> None:
         turns, cpus = self._turns, self._hub.dispatcher.cpus
         if not cpus or self._closing:
             return
-        room, empty = 2 * max(cpus, self._client.appetite), 0
+        recent, long_ago = self._recently_ended, self._hub.loop.now - _AHEAD_SECONDS
+        while recent and recent[0] < long_ago:
+            recent.popleft()
+        room, empty = 2 * cpus + len(recent), 0
         while len(self._running) < room and empty < len(turns):
             broker, queue = turns[0]
             turns.rotate(-1)
@@ -84,6 +88,7 @@ class Handlers:
 
     def _settle(self, broker: Broker[Any, Any], job: Job, future: TaskFuture[Any]) -> None:
         del self._running[job]
+        self._recently_ended.append(self._hub.loop.now)
         if job.state is not LEASED or (future.cancelled() and self._closing):
             return
         if error := CancelledError("its task was cancelled") if future.cancelled() else future.exception():

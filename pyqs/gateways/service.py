@@ -11,6 +11,7 @@ from typing import Any
 
 from pyqs import config
 from pyqs.definition.runner import Runner
+from pyqs.definition.server import Handler
 from pyqs.errors import UsageError
 from pyqs.gateways.beanstalk import broker as beanstalk
 from pyqs.gateways.beanstalk.codec import TUBE_NAME
@@ -20,7 +21,7 @@ from pyqs.gateways.gateway import Gateway
 from pyqs.gateways.gearman import broker as gearman
 from pyqs.gateways.gearman import named
 from pyqs.gateways.gearman.session import GearmanSession
-from pyqs.gateways.handlers import Handler, Handlers
+from pyqs.gateways.handlers import Handlers
 from pyqs.gateways.keeper import Keeper
 from pyqs.gateways.session import OpenSession
 from pyqs.packing.packer import Packer

@@ -2,9 +2,14 @@
 
 import pytest
 
+from pyqs.definition.runner import Runner
 from pyqs.gateways.keeper import Keeper
+from pyqs.gateways.service import Service, Settings
+from pyqs.server.hub import Hub
+from pyqs.wire.address import Address
 from tests.gateways import clients as g
 from tests.gateways.bench import Bench
+from tests.support import is_alive, wait_until
 
 
 @pytest.fixture(params=["beanstalk", "gearman"])
@@ -63,3 +68,23 @@ def test_a_paused_queue_hands_out_nothing_until_it_is_resumed(queue):
     assert queue.keeper.describe_queues()[0]["reason"] == "the queue is paused"
     queue.keeper.control("resume", queue.name, None)
     assert queue.say().startswith(b"RESERVED 3 " if is_tube else b"\0RES\0\0\0\6")
+
+
+def test_a_failed_job_keeps_its_traceback_and_a_cancelled_one_has_its_handler_stopped(start, connect, tmp_path):
+    hub, port = Hub(Address(path=str(tmp_path / "hub"))), g.free_port()
+    runner, pid_file = Runner(hub), tmp_path / "pid"
+    hub.start()
+    with runner.closing:
+        runner.closing.callback(hub.close)
+        Service(runner, Settings(Address("127.0.0.1", port), None, None, 0, False, None, 0))
+        runner.server.handle("default", exec)
+        hub.loop.call(runner.hold, None, False)
+        start("pyqs-node", hub.address.uri)
+        client, [keeper] = connect(g.Beanstalk, port), hub.keepers
+        client.ask(g.put(b"1 / 0"))
+        client.ask(g.put(b"import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(100)"))
+        pid = int(wait_until(lambda: pid_file.exists() and pid_file.read_text()))
+        assert hub.loop.call(keeper.control, "cancel", "beanstalk:default", 2) == 1
+        wait_until(lambda: not is_alive(pid))
+        [failed] = hub.loop.call(keeper.list_jobs, "beanstalk:default", 10)
+        assert "Traceback" in failed["error"] and "ZeroDivisionError" in failed["error"]

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import math
 import os
 import pwd
 import re
@@ -49,8 +48,6 @@ def attach(runner: Runner, options: argparse.Namespace) -> None:
         raise UsageError(f"--max-job-size must be from 0 to {_LARGEST_JOB} bytes, not {size}")
     if options.job_retries < 0:
         raise UsageError(f"--job-retries must be 1 or more, or 0 for no limit, not {options.job_retries}")
-    if not 0 <= sync_interval < math.inf:
-        raise UsageError(f"--fsync must be 0 or more milliseconds, not {options.fsync:g}")
     _allow_many_connections()
     folder = Path(options.journal).absolute() if options.journal else None
     settings = Settings(beanstalk, gearman, size, options.job_retries, not options.no_journal, folder, sync_interval)
