@@ -1,5 +1,6 @@
 """`server.handle` and `NamedTask`."""
 
+import json
 import os
 import re
 import signal
@@ -160,3 +161,31 @@ def test_a_mistake_in_the_definition_is_explained(start, write, call, flags, mes
     definition = write("wrong.py", f"import pyqs\n@pyqs.define_server\ndef main(server, args): {call}")
     server = start("pyqs-server", definition, "-p", 0, *flags).wait()
     assert server.status == 2 and message in server.stderr
+
+
+def test_pyqs_manage_lists_retries_pauses_and_purges_a_queue(handling, start):
+    def manage(command, *words):
+        return start("pyqs-manage", command, server.uri, *words).succeed()
+
+    server = handling("--execute-node", 1)
+    client = producer(server)
+    client.ask(g.put(b"raise"))
+    server.gearman().submit(b"work", b"raise")
+    wait_until(lambda: server.stderr.count("ValueError: no good") == 2)
+    server.process.kill()
+    server.wait()
+
+    server = handling("--execute-node", 1, after=server)
+    client = producer(server)
+    queues = {queue["name"]: queue for queue in json.loads(manage("status", "--json"))["queues"]}
+    for name in "beanstalk:work", "gearman:work":
+        assert queues[name]["buried"] == 1
+        assert "ValueError: no good" in manage("jobs", name)
+    manage("pause", "beanstalk:work")
+    manage("retry", "beanstalk:work")
+    client.ask(g.put(b"good"))
+    assert counts(client) == (2, 0, 0)
+    manage("resume", "beanstalk:work")
+    wait_until(lambda: counts(client) == (0, 0, 1))
+    manage("purge", "beanstalk:work")
+    assert counts(client) == (0, 0, 0)
