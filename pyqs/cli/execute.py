@@ -31,7 +31,7 @@ def start(server: ServerSpec | OutsideServer, nodes: dict[str, Node], folder: st
         log.warning("going on as process %d, with its output in %s", os.getpid(), logs.folder)
         let_go()
 
-    return Run(server, nodes, logs).run(leave_terminal if detached else None)
+    return Run(server, nodes, logs, leave_terminal if detached else None).run()
 
 
 @functools.cache

@@ -1,9 +1,11 @@
 """The output of a run's processes: shown as it comes, and kept in a folder of the run's own."""
 
+import codecs
 import contextlib
 import os
 import re
 import select
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -23,7 +25,8 @@ class Logs:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"cannot keep logs in {parent}: {error.strerror}; name another folder") from None
-        self.show: Callable[[int, bytes], object] = write_all
+        for screen in sys.stdout, sys.stderr:
+            screen.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]  # any bytes pass unchanged
         self.on_reader_gone: Callable[[], object] = lambda: None
         self._inlets: dict[tuple[str, int], int] = {}
         self._copiers: list[threading.Thread] = []
@@ -53,22 +56,24 @@ class Logs:
         poll = select.poll()
         poll.register(outlet, select.POLLIN)
         poll.register(self._closed, select.POLLIN)
+        decode = codecs.getincrementaldecoder(sys.stdout.encoding)("surrogateescape").decode
         ready: dict[int, int] = {}
         while self._closed not in ready:
-            if outlet in (ready := dict(poll.poll())):
-                data = os.read(outlet, _PIPE_FULL)
-                with contextlib.suppress(OSError):  # a full disk must not stall the run, nor a closed terminal
-                    write_all(file, data)
-                try:
-                    self.show(stream, data)
-                except BrokenPipeError:
-                    self.on_reader_gone()
-                except OSError:
-                    continue
+            ready = dict(poll.poll())
+            data = os.read(outlet, _PIPE_FULL) if outlet in ready else b""
+            with contextlib.suppress(OSError):  # a full disk must not stall the run
+                os.write(file, data)
+            self._show(stream, decode(data, self._closed in ready))
         os.close(outlet)
         os.close(file)
 
-
-def write_all(fd: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(fd, data) :]
+    def _show(self, stream: int, text: str) -> None:
+        screen = sys.stdout if stream == STDOUT else sys.stderr  # a progress display may stand in for these
+        try:
+            screen.write(text)
+            screen.flush()
+        except OSError as error:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), stream)
+            if isinstance(error, BrokenPipeError):  # as in `| head`; a closed terminal costs only the view
+                self.on_reader_gone()
