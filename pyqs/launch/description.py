@@ -1,18 +1,62 @@
 """`Node`: where a node runs and what it runs, for `Cluster` and the execute file alike."""
 
+import numbers
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pyqs.errors import UsageError
+from pyqs.launch.sbatch import sbatch_flags
+from pyqs.launch.ssh.destination import Destination
 from pyqs.node.settings import NodeSettings
 
 PathName = str | os.PathLike[str]
 
 
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and "\0" not in str(value)
+
+
+def _is_one_or_many(value: object) -> bool:
+    return _is_text(value) or (isinstance(value, Iterable) and all(map(_is_text, value)))
+
+
+def _is_environment(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)) and (_is_text(text) or _is_whole(text))
+        for name, text in value.items()
+    )
+
+
+_RULES: dict[str, tuple[Callable[[Any], object], str]] = {
+    "processes": (lambda value: _is_whole(value) and value >= 1, "at least 1 process"),
+    "load": (_is_one_or_many, "a path or a list of paths"),
+    "group": (_is_one_or_many, "a name or a list of names"),
+    "loadavg": (lambda value: isinstance(value, int | float) and value >= 0, "a number from 0 up"),
+    "gpus": (lambda value: value >= 0 if _is_whole(value) else isinstance(value, Iterable), "a count or a list of ids"),
+    "patience": (lambda value: isinstance(value, int | float) and value >= 0, "a number of seconds"),
+    "ssh_config": (_is_text, "a path"),
+    "ssh_client": (lambda value: value in ("ssh", "asyncssh"), '"ssh" or "asyncssh"'),
+    "slurm": (lambda value: isinstance(value, Mapping), "a dict of sbatch's options"),
+    "count": (lambda value: _is_whole(value) and value >= 1, "at least 1"),
+    "directory": (_is_text, "a path"),
+    "python": (_is_text, "a path"),
+    "setup": (lambda value: isinstance(value, str) and _is_text(value), "shell text"),
+    "env": (_is_environment, "a dict from names of variables to text"),
+    "nice": (lambda value: _is_whole(value) and -20 <= value <= 19, "a whole number from -20 to 19"),
+}
+
+
 @dataclass(kw_only=True, frozen=True)
 class Node:
+    """A node on this machine, on the host `ssh`, or in each of `count` jobs with the sbatch options `slurm`."""
+
     processes: int | None = None
     load: PathName | Iterable[PathName] = ()
     group: str | Iterable[str] = ()
@@ -31,23 +75,38 @@ class Node:
     nice: int | None = None
 
     def __post_init__(self) -> None:
-        if self.processes is not None and (not isinstance(self.processes, int) or self.processes < 1):
-            raise UsageError(f"a node needs at least 1 process, not {self.processes!r}")
+        for name in "load", "group", "gpus":
+            if isinstance(value := getattr(self, name), Iterator):  # it is read more than once
+                object.__setattr__(self, name, tuple(value))
+        for name, (is_valid, wanted) in _RULES.items():
+            value = getattr(self, name)
+            if not (value is None and getattr(Node, name) is None) and not is_valid(value):
+                raise UsageError(f"a node's `{name}` must be {wanted}, not {value!r}")
         for path in self.load_files:
             if not os.path.isfile(path):
                 raise UsageError(f"there is no file {path} to load")
+        if self.ssh is not None:
+            Destination.parse(self.ssh)
+        elif self.ssh_config or self.ssh_client:
+            raise UsageError("`ssh_config` and `ssh_client` need a host; give `ssh` too")
+        if self.ssh_config and not os.path.exists(os.path.expanduser(self.ssh_config)):
+            raise UsageError(f"there is no SSH configuration file {self.ssh_config}")
+        if self.env:
+            object.__setattr__(self, "env", {name: str(value) for name, value in self.env.items()})
+        if self.slurm is not None:
+            sbatch_flags(self.slurm)
 
     @property
     def load_files(self) -> list[str]:
         paths = [self.load] if isinstance(self.load, str | os.PathLike) else self.load
-        return [os.path.abspath(path) for path in paths]
+        return [os.path.abspath(os.path.expanduser(path)) for path in paths]
 
     def settings(self, uri: str, key: str | None) -> NodeSettings:
         gpus = self.gpus
         return NodeSettings(
             uri=uri,
             key=key,
-            processes=self.processes,
+            processes=self.processes and int(self.processes),
             load=self.load_files,
             groups=[self.group] if isinstance(self.group, str) else list(self.group),
             loadavg=self.loadavg,
