@@ -95,6 +95,12 @@ class Node:
             object.__setattr__(self, "env", {name: str(value) for name, value in self.env.items()})
         if self.slurm is not None:
             sbatch_flags(self.slurm)
+        if self.ssh is None:  # a named host may yet bring `slurm`
+            self.check_count()
+
+    def check_count(self) -> None:
+        if self.slurm is None and self.count != 1:
+            raise UsageError("`count` is a number of Slurm jobs; give `slurm` too, or ask for more `processes`")
 
     @property
     def load_files(self) -> list[str]:

@@ -52,7 +52,11 @@ class Fleet:
                 thread.join(max(0, deadline - time.monotonic()))
 
     def _launcher(self, node: Node) -> Launcher:
-        return LocalLauncher(node, self._target)
+        if node.ssh is None and node.slurm is None:
+            return LocalLauncher(node, self._target)
+        from pyqs.launch.remote import RemoteLauncher
+
+        return RemoteLauncher(node, self._target)
 
     def _keep(self, launcher: Launcher) -> None:
         failure = None
@@ -60,6 +64,9 @@ class Fleet:
             launcher.run(self._on_up)
         except Error as error:
             failure = f"{launcher.name}: {error}"
+        except Exception as error:  # whoever waits for this node must still hear that it is gone
+            log.exception("internal error; please report it")
+            failure = f"{launcher.name}: {error!r}"
         with self._changed:
             del self._running[launcher]
             self._changed.notify_all()
