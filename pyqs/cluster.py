@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pyqs.client.client import Client
-from pyqs.client.console import Console, lowest_log_level
+from pyqs.client.console import Console
 from pyqs.client.executor import Executor
 from pyqs.errors import UsageError
 from pyqs.files.desk import FileDesk
@@ -57,7 +57,6 @@ class Cluster(Executor):
             )
         folder = tempfile.mkdtemp(prefix="pyqs-")
         hub = self._hub = Hub(Address(path=os.path.join(folder, "socket")), grace=grace)
-        hub.welcome["log_level"] = lowest_log_level()
         client = Client(hub.link(), "Cluster", console=Console(label_output))
         super().__init__(client)
         self.uri = hub.address.uri

@@ -7,7 +7,9 @@ import psutil
 import pytest
 from hypothesis import settings
 
+import pyqs
 from tests.support import Program, is_alive, wait_until
+from tests.tasks import Gate
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -91,3 +93,19 @@ def serve(tmp_path, start):
         return server
 
     return serve
+
+
+@pytest.fixture
+def cluster(home):
+    """Two local workers. Whatever still runs when the test ends is killed."""
+    cluster = pyqs.Cluster(2)
+    yield cluster
+    cluster.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A gate at which tasks, in any process, wait until the test opens it."""
+    gate = Gate(tmp_path / "gate")
+    yield gate
+    gate.open()

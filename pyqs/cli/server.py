@@ -18,7 +18,7 @@ from pyqs.cli.common import (
     split_at_dashes,
 )
 from pyqs.cli.detach import detach
-from pyqs.cli.features import FEATURES
+from pyqs.cli.features import FEATURES, gateways
 from pyqs.config import DEFAULT_PORT
 from pyqs.definition.loading import Definition, load
 from pyqs.definition.runner import Runner
@@ -102,6 +102,7 @@ def _with_defaults(parser: argparse.ArgumentParser, argv: list[str], defaults: d
 
 
 def _serve(definition: Definition, options: argparse.Namespace, args: argparse.Namespace) -> int:
+    gateways.switch_user(options.user)  # before any key, log or journal is opened
     log.setLevel(options.log_level.upper())
     if options.log_file and not options.detach:
         log_to_file(options.log_file)

@@ -9,7 +9,7 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pyqs.client.console import Console
+from pyqs.client.console import Console, LogLevelWatch
 from pyqs.client.dependencies import Dependencies
 from pyqs.client.future import TaskFuture
 from pyqs.errors import ClusterBroken, Error
@@ -67,6 +67,7 @@ class Client:
         self._thread = threading.Thread(target=self._deliver, name="pyqs-results", daemon=True)
         link.on_notice = lambda notice, blobs: self._inbox.put((notice, blobs))
         link.tell("own", name, False, inside)
+        self._log_level = LogLevelWatch(link)
         self._thread.start()
 
     def submit(
@@ -92,6 +93,7 @@ class Client:
         """The first of `count` task numbers, whose outcomes are to go to `recipient`."""
         with self._lock:
             self.check_open()
+            self._log_level.check()
             number = self._next_number
             self._next_number += count
             self.pending[number] = recipient

@@ -5,6 +5,7 @@ import logging
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
 
+from pyqs.wire.link import Link
 from pyqs.wire.messages import Output
 
 
@@ -47,8 +48,23 @@ def _log(text: str, number: int, note: str | None, host: str) -> None:
             logger.handle(record)
 
 
-def lowest_log_level() -> int:
-    """Workers need not send records that no logger here would take."""
+class LogLevelWatch:
+    """Keeps the server told of our lowest log level: workers need not send what no logger here would take."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._probe = -id(self)  # a level that nobody else asks about
+        self._root_cache = logging.root._cache  # type: ignore[attr-defined]
+        self.check()
+
+    def check(self) -> None:
+        """Cheap enough for every task: `logging` empties this cache whenever any level is set."""
+        if self._probe not in self._root_cache:
+            logging.root.isEnabledFor(self._probe)
+            self._link.tell("set_log_level", _lowest_log_level())
+
+
+def _lowest_log_level() -> int:
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     return min(getattr(logger, "level", 0) or logging.root.level or logging.DEBUG for logger in loggers)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from pyqs.client.console import Console, lowest_log_level
+from pyqs.client.console import Console, LogLevelWatch
 from pyqs.definition.loading import Main, run_users_code
 from pyqs.definition.queue import Demand, FollowUp
 from pyqs.definition.server import Server
@@ -127,12 +127,13 @@ class Runner:
         server = self.server
         if main:
             run_users_code("the definition failed", main, server, args)
-        self.hub.welcome["log_level"] = lowest_log_level()
+        log_level = LogLevelWatch(self.link)
         for action in self.on_started:
             action()
         self.link.tell("hold", server.is_exiting)
         try:
             while not (server.is_exiting or self._stopping):
+                log_level.check()
                 busy = self._draw() or self._fire_events()
                 if self.finished and not self.serve:
                     return
@@ -205,7 +206,7 @@ class Runner:
     def _fire_events(self) -> bool:
         """An event fires once its condition holds, and not again until more tasks have been added."""
         queue = self._queue
-        conditions = {
+        conditions: dict[str, Callable[[], bool]] = {
             "empty_queue": lambda: queue.none_waits,
             "task_assigned": lambda: queue.none_waits and not queue.generators,
             "finish": lambda: not queue.follow_ups and not queue.generators,

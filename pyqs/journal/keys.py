@@ -136,7 +136,7 @@ class _Form:
         reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
         parts = reduce(value) if reduce else value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if isinstance(parts, str):
-            module = pickle.whichmodule(value, parts)
+            module = pickle.whichmodule(value, parts)  # type: ignore[attr-defined]
             if is_script(sys.modules.get(module)):
                 self.globals.add((module, parts))
             return ["name", module, parts]

@@ -1,6 +1,7 @@
 """A worker's calculation thread: unpickle a task, call it, pickle what came of it."""
 
 import os
+import pickle
 import sys
 import threading
 from collections import deque
@@ -18,6 +19,11 @@ from pyqs.wire.blobs import Blob
 from pyqs.wire.messages import SINGLE, Assignment, Chore, Failure, Outcome
 
 _FUNCTIONS_KEPT = 8
+_NOTHING = pickle.dumps(None)
+
+
+class _NeverBegan(Exception):
+    """Wraps the error that unpickling a task raised."""
 
 
 @dataclass
@@ -79,8 +85,7 @@ class Calculator:
         data, refs = chore
         self._scope.task = None
         try:
-            self._worlds.enter(refs[0])
-            function, args, kwargs = parcel.load(data, self._worlds.fetch)
+            function, args, kwargs = self._load(data, refs[0])
             self._complete(function(*args, **(kwargs or {})))
         except BaseException as error:
             return self._failure(error)
@@ -88,16 +93,13 @@ class Calculator:
 
     def _single(self, task: Assignment) -> None:
         task_id, _, _, data, refs, timeout = task[:6]
-        loading = True
         try:
-            self._worlds.enter(refs[0])
-            function, args, kwargs = parcel.load(data, self._worlds.fetch)
-            loading = False
+            function, args, kwargs = self._load(data, refs[0])
             if timeout:
                 self._cells[TIMEOUT_MS] = _milliseconds(timeout)
             result = self._pack(self._complete(function(*args, **kwargs) if kwargs else function(*args)))
         except BaseException as error:
-            self._fail(task_id, error, loading)
+            self._fail(task_id, error)
             return
         outcome = (task_id, 1, result, self._take_refs() if self._pickler.cargo else (), None)
         self._finished.append(outcome)
@@ -110,7 +112,7 @@ class Calculator:
             function, items = self._load_run(data)
         except BaseException as error:
             for index in range(count):
-                self._fail(task_id + index, error, loading=True)
+                self._fail(task_id + index, error)
             return
         cells, on_end, plain = self._cells, self._scope.on_end, calls.SMALL_ATOMS
         if timeout:
@@ -137,20 +139,25 @@ class Calculator:
             self._floor = self._close_part(run)
             self._run = None
 
+    def _load(self, data: bytes, context: str) -> Any:
+        try:
+            self._worlds.enter(context)
+            return parcel.load(data, self._worlds.fetch)
+        except BaseException as error:
+            raise _NeverBegan(error) from None
+
     def _load_run(self, data: bytes) -> tuple[Callable[[Any], Any], list[Any]]:
-        worlds = self._worlds
         run = calls.unpack_run(data)
-        worlds.enter(run.context)
         if run.map_id not in self._functions:
             if len(self._functions) >= _FUNCTIONS_KEPT:
                 del self._functions[next(iter(self._functions))]
-            self._functions[run.map_id] = parcel.load(run.function, worlds.fetch)
+            self._functions[run.map_id] = self._load(run.function, run.context)
         function = self._functions[run.map_id]
+        self._load(_NOTHING, run.context)  # other tasks may have come between
 
         def call(item: Any) -> Any:
             if type(item) is list:
-                worlds.enter(item[1])
-                item = parcel.load(item[0], worlds.fetch)
+                item = self._load(*item)
             return function(*item) if run.spread else function(item)
 
         return call if run.spread or run.has_parcels else function, run.items
@@ -188,17 +195,18 @@ class Calculator:
         except Exception as problem:
             raise failures.unpicklable_result(value, problem) from None
 
-    def _fail(self, task_id: int, error: BaseException, loading: bool) -> None:
-        data, failure = self._failure(error, loading)
+    def _fail(self, task_id: int, error: BaseException) -> None:
+        data, failure = self._failure(error)
         self._finished.append((task_id, 1, data, self._take_refs(), tuple(failure)))
 
-    def _failure(self, error: BaseException, loading: bool = False) -> tuple[bytes, Failure]:
+    def _failure(self, error: BaseException) -> tuple[bytes, Failure]:
         if os.getpid() != self._pid:  # a process that the task forked must not carry on as the worker
             sys.stdout.flush()
             code = error.code if isinstance(error, SystemExit) else 1
             os._exit(code if isinstance(code, int) else int(code is not None))
         self._scope.end(succeeded=False)
-        return failures.pack(error, self._pickler, self._scope.host, loading=loading)
+        loading = isinstance(error, _NeverBegan)
+        return failures.pack(error.args[0] if loading else error, self._pickler, self._scope.host, loading=loading)
 
     def _take_refs(self) -> tuple[str, ...]:
         blobs = {blob.id: blob for blob in self._pickler.cargo}

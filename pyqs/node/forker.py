@@ -84,7 +84,7 @@ def _serve(sock: socket.socket, work: Work, on_orphaned: Callable[[], object], k
     order = None
     with contextlib.suppress(ConnectionError):
         while order != QUIT:
-            if sock not in select.select([sock, woken], [], [])[0]:
+            if sock.fileno() not in select.select([sock.fileno(), woken], [], [])[0]:
                 os.read(woken, 4096)
                 _reap(sock, workers)
                 continue

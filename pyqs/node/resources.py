@@ -57,24 +57,24 @@ class Width:
         unset = [name for name in _THREAD_VARIABLES if name not in os.environ]
         self._ours = unset if "OMP_NUM_THREADS" in unset else []
         self._all_devices = os.environ.get(_DEVICES)
-        self.current: tuple[int, list[str] | None] = (1, None)
+        self._current: tuple[int, list[str] | None] = (1, None)
         os.environ.update(dict.fromkeys(self._ours, "1"))
 
     def change(self, cpus: int, gpus: list[str] | None) -> bool:
         """False if this process has started CUDA on other devices, and only a new one will do."""
-        if gpus != self.current[1] and _cuda_is_loaded():
+        if gpus != self._current[1] and _cuda_is_loaded():
             return False
         devices = self._all_devices if gpus is None else ",".join(gpus)
         os.environ.pop(_DEVICES, None)
         if devices is not None:
             os.environ[_DEVICES] = devices
-        if cpus != self.current[0] and self._ours:
+        if cpus != self._current[0] and self._ours:
             from threadpoolctl import ThreadpoolController
 
             os.environ.update(dict.fromkeys(self._ours, str(cpus)))  # for libraries that are not loaded yet
             libraries = [_THREAD_VARIABLES[name] for name in self._ours]
             ThreadpoolController().select(internal_api=libraries).limit(limits=cpus)
-        self.current = (cpus, gpus)
+        self._current = (cpus, gpus)
         return True
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from pyqs.errors import Error, Refused, Unreachable
 from pyqs.node import board as at
 from pyqs.node import forker, resources, worker
-from pyqs.node.output import FloodGate, Tap
+from pyqs.node.forwarding import Forwarder
 from pyqs.node.settings import NodeSettings
 from pyqs.node.signals import describe_exit
 from pyqs.node.ward import Ward
@@ -48,7 +48,7 @@ class Supervisor:
         self._failed_starts = 0
         self._exit_by: float | None = None
         self._status: int | None = None
-        self._flood_gate = FloodGate()
+        self._output = Forwarder(self._loop, lambda records: self._tell("output", settings.host, records))
         self._ear, self._bell = os.pipe()
         self._resting = False
 
@@ -157,8 +157,7 @@ class Supervisor:
             number = next(self._numbers)
             ward = self._wards[number] = Ward(number, self._tell, lambda number: self._forker.kill(number))
             ward.spawn(self._forker.spawn, self._bell)
-            for tap in ward.taps:
-                self._loop.watch(tap.fd, READ, partial(self._forward, tap))
+            self._output.watch(ward.taps)
             self._wake()
 
     def _hear_forker(self, _events: int) -> None:
@@ -180,7 +179,7 @@ class Supervisor:
 
     def _bury(self, ward: Ward, status: int | None) -> None:
         del self._wards[ward.number]
-        self._drain(ward)
+        self._output.finish(ward.taps)
         ward.ended(status)
         shutil.rmtree(worker.scratch_of(self._scratch, ward.number), ignore_errors=True)
         phase = ward.cells[at.PHASE]
@@ -223,25 +222,6 @@ class Supervisor:
         if self._ticking:
             self._loop.call_later(_TICK, partial(self._tick, now))
 
-    def _forward(self, tap: Tap, _events: int = READ) -> bool:
-        if tap.at_end:
-            return False
-        records = tap.read()
-        if admitted := self._flood_gate.admit(records, self._loop.now):
-            self._tell("output", self._settings.host, admitted)
-        if tap.at_end:
-            self._loop.watch(tap.fd, 0)
-        return bool(records)
-
-    def _drain(self, ward: Ward) -> None:
-        for tap in ward.taps:
-            for _ in range(16):  # a process that has escaped the worker's group may write for ever
-                if not self._forward(tap):
-                    break
-            tap.at_end = True
-            self._loop.watch(tap.fd, 0)
-            os.close(tap.fd)
-
     # The end
 
     def _on_signal(self, status: int, *_: object) -> None:
@@ -265,7 +245,7 @@ class Supervisor:
             self._loop.watch(self._forker.fd, 0)
             self._forker.close()
             for ward in self._wards.values():
-                self._drain(ward)
+                self._output.finish(ward.taps)
                 ward.ended(None)
             self._wards.clear()
             self._link.close()

@@ -6,7 +6,7 @@ from typing import Any
 
 from pyqs.node import board as at
 from pyqs.node.board import Board, new_board_file, now_ms
-from pyqs.node.output import Tap
+from pyqs.node.forwarding import Tap
 from pyqs.node.signals import describe_exit
 from pyqs.wire.messages import Failure
 

@@ -33,7 +33,7 @@ from pyqs.wire import freight
 from pyqs.wire.address import Address
 from pyqs.wire.blobs import Blob
 from pyqs.wire.channel import Channel
-from pyqs.wire.messages import Assignment, Chore, Outcome
+from pyqs.wire.messages import Assignment, Chore, Outcome, Setting
 from pyqs.wire.redial import Redialler
 
 CANNOT_LOAD = 78
@@ -111,7 +111,8 @@ class Worker:
         self._calculator = Calculator(board, worlds, self._scope)
         self._appetite = Appetite()
         self._width = Width()
-        self._in_hand: deque[tuple[int, list[Assignment], tuple[int, list[str] | None]]] = deque()
+        self._setting: Setting | None = None
+        self._in_hand: deque[tuple[int, list[Assignment], Setting]] = deque()
         self._keys: dict[int, bytes] = {}
         self._exchanging = threading.Lock()
         self._busy = threading.Event()
@@ -142,9 +143,12 @@ class Worker:
         """Run what is in hand. False if this process cannot."""
         calculate = self._calculator.calculate
         while self._in_hand:
-            position, tasks, width = self._in_hand.popleft()
-            if width != self._width.current and not self._width.change(*width):
-                return False
+            position, tasks, setting = self._in_hand.popleft()
+            if setting != self._setting:
+                cpus, gpus, log_level = self._setting = setting
+                logging.root.setLevel(log_level)
+                if not self._width.change(cpus, gpus):
+                    return False
             self._cells[at.CURSOR] = position
             self._begin(at.WORKING)
             for task in tasks:
@@ -225,7 +229,7 @@ class Worker:
             channel.call("hand_over", self._cells[at.RUN], results)
         return "retire", None, 0
 
-    def _accept(self, tasks: list[Assignment], width: tuple[int, list[str] | None]) -> None:
+    def _accept(self, tasks: list[Assignment], setting: Setting) -> None:
         cells = self._cells
         position = cells[at.RECEIVED]
         received = position + sum([task[1] for task in tasks])
@@ -233,7 +237,7 @@ class Worker:
         unstarted = received - max(cells[at.CURSOR] + 1, cells[at.SKIP])
         cells[at.START_BY_MS] = now_ms() + int(1000 * self._appetite.seconds_to_start(unstarted))
         cells[at.RECEIVED] = received
-        self._in_hand.append((position, tasks, width))
+        self._in_hand.append((position, tasks, setting))
 
     def _unstarted(self) -> int:
         cells = self._cells
@@ -245,4 +249,3 @@ class Worker:
         self._cells[at.RUN] = first["run"]
         self._server_changed = welcome["run"] != first["run"]
         self._journal_is_the_same = welcome.get("journal") == first.get("journal")
-        logging.root.setLevel(welcome.get("log_level", logging.WARNING))

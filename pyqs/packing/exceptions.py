@@ -16,8 +16,9 @@ def reduce(error: BaseException) -> Any:
         return NotImplemented  # its author has seen to it
     if kind in copyreg.dispatch_table:
         return NotImplemented
-    _, args, *rest = base.__reduce__(error)
-    state = dict(rest[0] or {}) if rest else {}  # type: ignore[arg-type]
+    reduced: Any = base.__reduce__(error)
+    _, args, *rest = reduced
+    state = dict(rest[0] or {}) if rest else {}
     if isinstance(error, AttributeError):
         state.pop("obj", None)  # the object that lacked the attribute may be anything, of any size
     for ancestor in kind.__mro__[: kind.__mro__.index(base)]:

@@ -65,7 +65,8 @@ class JournalDesk:
         for entry, data, cargo, failure, worker in ended:
             if entry.id >> OWNER_SHIFT or not (worker or failure):
                 continue  # another owner's, or recalled
-            state, details = "done", None
+            state = "done"
+            details: dict[str, Any] | None = None
             if failure:
                 state = "cancelled" if failure.kind == "cancelled" else "failed"
                 data, cargo = (entry.data, entry.cargo) if state == "failed" else (b"", NO_CARGO)

@@ -58,7 +58,8 @@ class OwnerDesk:
         nodes.on_taken_back.append(self._go_on_withdrawing)
         nodes.on_worker_gone.append(self._worker_gone)
         workers.on_chore_failed.append(self._chore_failed)
-        methods.offer(self.own, self.submit, self.withdraw, self.cancel, self.is_running, self.watch, self.output)
+        methods.offer(self.own, self.submit, self.withdraw, self.cancel, self.is_running, self.watch)
+        methods.offer(self.set_log_level, self.output)
 
     def own(self, call: Call, name: str, keeps_failures: bool, inside: tuple[str, int] | None) -> None:
         assert call.session
@@ -102,6 +103,9 @@ class OwnerDesk:
     def watch(self, call: Call) -> None:
         """Ask for "demand" notices: (latest number seen, tasks waiting, workers' appetite, whether any idles)."""
         self._seat(call).watching = True
+
+    def set_log_level(self, call: Call, level: int) -> None:
+        self._seat(call).owner.log_level = level
 
     def output(self, call: Call, host: str, records: list[Output]) -> None:
         for owner_number, group in itertools.groupby(records, lambda record: record[0] >> OWNER_SHIFT):

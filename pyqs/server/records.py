@@ -1,5 +1,6 @@
 """What the server knows of tasks, their owners, nodes and workers."""
 
+import logging
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ class Owner:
     keeps_failures: bool = False  # failed tasks stay in the space, buried, so that they can be retried
     parent: "Owner | None" = None  # for a running task, the owner at the top of its family
     depth: int = 0
+    log_level: int = logging.WARNING
     busy_workers: int = 0
     last_served: int = 0
 

@@ -148,8 +148,8 @@ class WorkerDesk:
             for e in batch
         ]
         claim = seat.worker.claim
-        width = (claim.cpus, seat.worker.gpus if claim.gpus else None) if claim else None
-        self._reply(seat, "tasks", (tasks, width))
+        setting = claim and (claim.cpus, seat.worker.gpus if claim.gpus else None, claim.owner.log_level)
+        self._reply(seat, "tasks", (tasks, setting))
 
     def _reply(self, seat: _Seat, kind: str, contents: Any) -> None:
         if seat.call:

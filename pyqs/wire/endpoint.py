@@ -131,10 +131,13 @@ class _PyroCall(Call):
         self.send(protocol.MSG_RESULT, 0, value)
 
     def fail(self, error: Error) -> None:
-        self.send(protocol.MSG_RESULT, protocol.FLAGS_EXCEPTION, PyroError(str(error), type(error).__name__))
+        as_pyro_error = {"__class__": "Pyro5.errors.PyroError", "__exception__": True}
+        self.send(
+            protocol.MSG_RESULT, protocol.FLAGS_EXCEPTION, as_pyro_error | {"args": (str(error), type(error).__name__)}
+        )
 
     def send(self, kind: int, flags: int, value: Any) -> None:
-        if self._serializer == _MARSHAL and not flags:
+        if self._serializer == _MARSHAL:
             data = marshal.dumps(value)
         else:
             data = _serializer(self._serializer).dumps(value)

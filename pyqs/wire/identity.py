@@ -28,12 +28,12 @@ def is_known_dead(peer: dict[str, Any]) -> bool:
     """Only a process on this machine can be known to be dead. One elsewhere may just be cut off."""
     if peer["machine"] != _machine():
         return False
-    import psutil
-
     try:
-        return bool(psutil.Process(peer["pid"]).status() == psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return True
+        os.kill(peer["pid"], 0)
+        with open(f"/proc/{peer['pid']}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] == "Z"  # dead, but not yet waited for
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
 
 
 def _machine() -> str:

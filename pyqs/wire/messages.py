@@ -21,6 +21,9 @@ Submission = tuple[int, int, int, bytes, Refs, Terms, str | None, bytes | None]
 Assignment = tuple[int, int, int, bytes, Refs, float | None, int, str | None, bytes | None]
 """Server to worker: (id, count, offset into the run, pickle, refs, timeout, attempt, note, journal key)."""
 
+Setting = tuple[int, list[str] | None, int]
+"""Server to worker, for a whole batch: (cpus, the ids of its gpus if it has any, its owner's log level)."""
+
 Outcome = tuple[int, int, bytes, Refs, tuple[Any, ...] | None]
 """Worker to server: (id, count, pickled result or exception, refs, `Failure` or None)."""
 

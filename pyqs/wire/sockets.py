@@ -27,7 +27,7 @@ def listen(address: Address) -> tuple[socket.socket, Address]:
         if error.errno == errno.EADDRINUSE:
             remedy = "choose another path" if address.path else "choose another port (0 picks a free one)"
             raise UsageError(f"{address} is already in use; stop what listens there, or {remedy}") from None
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise UsageError(f"cannot listen on {address}: {reason}") from None
     return sock, address._replace(port=sock.getsockname()[1])
 

@@ -34,7 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def attach(runner: Runner, options: argparse.Namespace) -> None:
-    switch_user(options.user)
     beanstalk, gearman = _address("--beanstalk", options.beanstalk), _address("--gearman", options.gearman)
     if not (beanstalk or gearman):
         return
