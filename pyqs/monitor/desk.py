@@ -14,7 +14,6 @@ from pyqs.server.scheduler import queue_name
 from pyqs.wire.endpoint import Call
 
 _FORMAT = 1
-_ROWS_PER_CALL = 2000
 _QUEUES_NAMED = 20
 _OPEN_TO = {"cancel": "waiting or running", "purge": "waiting or failed", "retry": "failed"}
 
@@ -65,10 +64,10 @@ class MonitorDesk:
             "throughput": throughput.series(now),
         }
 
-    def history(self, call: Call, after_row: int) -> object:
-        """Some rows, and what to ask after for more. None in its place says that there is no journal."""
+    def history(self, call: Call, after_row: int, limit: int) -> object:
+        """Rows of the journal, and the last one's number. With no journal: all that is remembered, and None."""
         if from_journal := self._hub.methods.get("journal_history"):
-            return from_journal(call, after_row, _ROWS_PER_CALL)
+            return from_journal(call, after_row, limit)
         return self._outcomes.history(time.time() - time.monotonic()), None
 
     def list_jobs(self, call: Call, queue: str, limit: int) -> list[dict[str, Any]]:

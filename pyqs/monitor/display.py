@@ -9,7 +9,7 @@ _QUIET_SECONDS = 2.0
 
 
 class Display(Meter):
-    """Use it in a `with` block, and `feed` it what the server's `status` returns, or let it `watch`.
+    """Use it in a `with` block, and let it `watch` the server's `status`.
 
     Print through `sys.stdout` and `sys.stderr` meanwhile. A server whose output is shown beside it should be
     started with `--no-progress`.
@@ -17,9 +17,6 @@ class Display(Meter):
 
     def __init__(self, *, plain: bool = False) -> None:
         super().__init__(quiet=_QUIET_SECONDS, plain=plain)
-
-    def feed(self, snapshot: dict[str, Any]) -> None:
-        self.show(reading_of(snapshot))
 
     def watch(self, status: Callable[[], dict[str, Any]]) -> None:
         """Call `status` from a thread, whenever there is something to draw, until it raises a `pyqs.Error`."""

@@ -37,6 +37,11 @@ class Record(NamedTuple):
     started: float
     running: bool = True
 
+    @property
+    def place(self) -> str:
+        """The server's port or socket: what two records of one server share, however they name its host."""
+        return self.uri.rpartition(":")[2]
+
 
 @contextlib.contextmanager
 def recorded(kind: Kind, uri: str = "", key: str | None = None) -> Iterator[None]:
@@ -53,7 +58,7 @@ def recorded(kind: Kind, uri: str = "", key: str | None = None) -> Iterator[None
             json.dump({"format": _FORMAT, "record": record._asdict()}, file)
             file.flush()
             draft.replace(path)
-            stack.callback(lambda: os.getpid() == pid and path.unlink(missing_ok=True))
+            stack.callback(_remove_own, path, pid)
         except OSError as error:  # a full or read-only home must not cost the run
             log.info("pyqs-manage will need this run's URI, since no record of it can be kept: %s", error)
         yield
@@ -70,6 +75,12 @@ def clear() -> int:
     for path in stale:
         path.unlink(missing_ok=True)
     return len(stale)
+
+
+def _remove_own(path: Path, pid: int) -> None:
+    if os.getpid() == pid:  # and not a fork of it
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def _folder() -> Path:

@@ -110,7 +110,7 @@ class TaskQueues:
         return tasks.get(task_id) or next(runs, None)
 
     def describe(self, entry: TaskEntry, offset: int, is_running: bool) -> dict[str, Any]:
-        job = {
+        job: dict[str, Any] = {
             "id": entry.id + offset,
             "number": number_of(entry.id) + offset,
             "state": "running" if is_running else "ready" if entry.state is LEASED else entry.state.value,
@@ -134,12 +134,8 @@ class TaskQueues:
         return entry
 
     def _set_paused(self, queue: str, paused: bool) -> int:
-        lanes = self._lanes(queue)
-        if paused:
+        if paused:  # a worker holds only moments of work beyond its running task, or its supervisor takes that back
             self._scheduler.paused.add(queue)
-            for worker in self._workers():
-                if any(entry.queue in lanes for entry in worker.held.values()):
-                    self._dispatcher.orders.append((worker.node, ("take_back", worker.number)))
         else:
             self._scheduler.paused.discard(queue)
         self._dispatcher.reconsider()

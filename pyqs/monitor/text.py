@@ -107,7 +107,7 @@ def history(rows: Iterable[dict[str, Any]], *, lives: bool = True) -> Iterator[s
             groups.add(_failure(row), number, count)
         if lives:
             span = f"{number}-{number + count - 1}" if count > 1 else number
-            times = (duration(started - row["added"]), duration(row["ended"] - started)) if started else ("", "")
+            times = (duration(started - row["added"]), duration(row["ended"] - started)) if row["host"] else ("", "")
             yield printable(line(span, row["state"], _moment(row["added"]), *times, row["host"] or "", note).rstrip())
             for when, host, what in row["events"]:
                 yield printable(f"{'':22}{_moment(when)}  an attempt on {host} ended: {_cell(what)}")
