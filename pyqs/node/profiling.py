@@ -3,8 +3,11 @@
 import contextlib
 import cProfile
 import itertools
+import sys
+import threading
 import time
 from collections.abc import Callable, Coroutine
+from functools import cached_property, partial
 from types import CoroutineType
 from typing import Any
 
@@ -17,6 +20,7 @@ Span = tuple[int, str | None, float, float]
 
 _SEND_SECONDS = 2.0  # a worker that is killed takes no more than this with it, beside its last task
 _PROFILERS_OWN = "<method 'disable' of '_lsprof.Profiler' objects>"
+_EVENTS = ("PY_START", "PY_RESUME", "PY_THROW", "PY_RETURN", "PY_YIELD", "PY_UNWIND", "CALL", "C_RETURN", "C_RAISE")
 
 
 class Profiled:
@@ -33,25 +37,24 @@ class Profiled:
         scope = find_scope()
         if not (scope and scope.welcome.get("profile")):  # as when `pyqs-manage rerun` finds it in a journal
             return self._function(*args, **kwargs)
-        started = time.monotonic()
-        value, profile = None, _recorder.profile
-        profile.enable()
+        value, profiler, started = None, _recorder.profiler, time.monotonic()
+        profiler.start()
         try:
             value = self._function(*args, **kwargs)
         finally:
-            profile.disable()
+            profiler.stop()
             if type(value) is not CoroutineType:
                 _recorder.note(scope, started)
         return _awaited(value, scope, started) if type(value) is CoroutineType else value
 
 
 async def _awaited(coroutine: Coroutine[Any, Any, Any], scope: Scope, started: float) -> Any:
-    profile = _recorder.profile
-    profile.enable()
+    profiler = _recorder.profiler
+    profiler.start()
     try:
         return await coroutine
     finally:
-        profile.disable()
+        profiler.stop()
         _recorder.note(scope, started)
 
 
@@ -60,10 +63,54 @@ def send_the_rest() -> None:
     _recorder.send(get_scope("profiling"))
 
 
+class _ThreadProfiler:
+    """cProfile, for the thread that makes it.
+
+    Since Python 3.12, cProfile hears every thread and takes them for one. The worker's connection thread
+    would then be charged with the task's time, and the task's own functions would be cut short.
+    """
+
+    start: Callable[[], object]
+    stop: Callable[[], object]
+
+    def __init__(self) -> None:
+        profile = self._profile = cProfile.Profile()
+        self.start, self.stop = profile.enable, profile.disable
+        if sys.version_info >= (3, 12):
+            monitoring, tool = sys.monitoring, sys.monitoring.PROFILER_ID
+            profile.enable()
+            self.start = partial(monitoring.set_events, tool, monitoring.get_events(tool))
+            self.stop = partial(monitoring.set_events, tool, 0)
+            self.stop()
+            profile.clear()
+            for event in (getattr(monitoring.events, name) for name in _EVENTS):
+                if callback := monitoring.register_callback(tool, event, None):
+                    monitoring.register_callback(tool, event, _in_this_thread_only(callback))
+
+    def close(self) -> dict[Any, Any]:
+        """What it has gathered, as `pstats` keeps it."""
+        self._profile.create_stats()
+        return {place: row for place, row in self._profile.stats.items() if place[2] != _PROFILERS_OWN}
+
+
+def _in_this_thread_only(callback: Callable[..., object]) -> Callable[..., None]:
+    current, own = threading.get_ident, threading.get_ident()
+
+    def relay(*args: Any) -> None:
+        if current() == own:
+            callback(*args)
+
+    return relay
+
+
 class _Recorder:
     def __init__(self) -> None:
         self._serials = itertools.count(1)  # a call that is repeated after a broken link must count once
-        self._start_afresh()
+        self._spans: list[Span] = []
+
+    @cached_property
+    def profiler(self) -> _ThreadProfiler:
+        return _ThreadProfiler()
 
     def note(self, scope: Scope, started: float) -> None:
         now = time.monotonic()
@@ -72,16 +119,10 @@ class _Recorder:
             self.send(scope)
 
     def send(self, scope: Scope) -> None:
-        profile, spans = self.profile, self._spans
-        self._start_afresh()
-        profile.create_stats()
-        stats = {place: row for place, row in profile.stats.items() if place[2] != _PROFILERS_OWN}
+        stats, spans, self._spans = self.profiler.close(), self._spans, []
+        del self.profiler
         with contextlib.suppress(Refused):  # by a server that was restarted without --profile
             scope.line.call("add_profile", scope.worker, next(self._serials), stats, spans, time.monotonic())
-
-    def _start_afresh(self) -> None:
-        self.profile = cProfile.Profile()
-        self._spans: list[Span] = []
 
 
 _recorder = _Recorder()

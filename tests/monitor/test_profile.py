@@ -69,7 +69,7 @@ def test_every_call_is_in_the_profile_and_the_timeline(profile, mode, tmp_path):
     run = profile("""[pyqs.Task(work, args=[n], kwargs={"self": 1}, hook=show, note='"<') for n in range(10)]""", *mode)
     assert sorted(run.succeed().split()) == list("0123456789")
     assert calls(tmp_path / "pyqs-profile-1.pstats") == {"work": 10, "inner": 10, "<built-in method time.sleep>": 10}
-    assert re.search(r"10 .*:\d+\(inner\)", run.stderr)
+    assert re.search(r"10 .* server.py:\d+\(inner\)", run.stderr)
     events = spans(tmp_path / "pyqs-profile-1.trace.json")
     assert {event["name"] for event in events} == {f'task {n} ("<)' for n in range(1, 11)}
     assert all(event["ts"] > 0 and event["dur"] >= 20_000 for event in events)
