@@ -1,12 +1,13 @@
 """`pyqs-server --test` and `--count`."""
 
+import re
 import signal
 import subprocess
 
 import psutil
 import pytest
 
-from tests.support import wait_until
+from tests.support import ROOT, wait_until
 
 ENDLESS = """
     import itertools, time, pyqs
@@ -100,3 +101,9 @@ def test_wrong_calls_end_with_status_2(write, start, words, message):
     assert run.status == 2
     assert message in run.stderr
     assert "Traceback" not in run.stderr
+
+
+def test_the_manuals_example_passes(write, start):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/testing-and-profiling.md").read_text(), re.DOTALL)[1]
+    run = start("python", "-m", "pytest", "-p", "no:cacheprovider", write("test_manual.py", example), cwd=ROOT)
+    assert "3 passed" in run.succeed()
