@@ -1,26 +1,29 @@
-"""`Cluster`: a server in this process, the nodes that it starts, and a client."""
+"""`Cluster`: a server in this process, the nodes that it starts, and a client.
+
+Start-up time is mostly imports, here and in the local node. So this module imports little until that node
+has been started, and the two then import side by side.
+"""
 
 import logging
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
-from pyqs.client.client import Client
-from pyqs.client.console import Console
 from pyqs.client.executor import Executor
+from pyqs.config import GRACE
 from pyqs.errors import UsageError
-from pyqs.files.desk import FileDesk
 from pyqs.launch.description import Node
 from pyqs.launch.fleet import Fleet
 from pyqs.launch.launcher import Target
-from pyqs.monitor.attach import watch_cluster
-from pyqs.packing import worlds
-from pyqs.packing.user_code import user_code
-from pyqs.server.hub import GRACE, Hub
 from pyqs.wire.address import Address
+
+if TYPE_CHECKING:
+    from pyqs.client.client import Client
+    from pyqs.server.hub import Hub
 
 log = logging.getLogger("pyqs")
 
@@ -47,36 +50,35 @@ class Cluster(Executor):
         label_output: bool = True,
         max_workers: int | None = None,  # `ProcessPoolExecutor`'s name for `processes`
     ) -> None:
-        nodes = _nodes(max_workers if processes is None else processes, hosts)
+        local, others = _nodes(max_workers if processes is None else processes, hosts)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        if worlds.importing:
+        if not grace > 0:
+            raise UsageError(f"grace must be a positive number of seconds, not {grace!r}")
+        if getattr(sys.modules.get("pyqs.packing.worlds"), "importing", 0):
             raise UsageError(
                 "a module that a task needs starts a Cluster when it is imported; "
                 "start it inside a function, or move the task's function to another module"
             )
-        folder = tempfile.mkdtemp(prefix="pyqs-")
-        hub = self._hub = Hub(Address(path=os.path.join(folder, "socket")), grace=grace)
-        client = Client(hub.link(), "Cluster", console=Console(label_output))
+        parts = self._parts = _Parts()
+        try:
+            parts.fleet.add(*local)
+            hub, client = parts.serve(grace, label_output)
+        except BaseException:
+            parts.close(in_order=False)
+            raise
         super().__init__(client)
         self.uri = hub.address.uri
-        target = Target(hub.address, None, hub.node_died, hub.has_work, leftovers=[folder])
-        fleet = self._fleet = Fleet(target, lambda error: client.post("lost", error))
-        client.on_close = lambda in_order: _close(hub, fleet, folder, in_order)
-        hub.start()
         try:
             if initializer:
                 data, cargo, _ = client.packer.pack_call(initializer, tuple(initargs), None)
                 client.link.tell("add_chores", "initialize", [(data, cargo.refs)], cargo=cargo)
-            files = FileDesk(hub.loop, hub.methods, hub.welcome, Path(file_directory) if file_directory else None)
-            hub.on_close.append(files.close)
-            self.file_directory = files.directory
-            self.dashboard_url = watch_cluster(hub, dashboard)
             if journal is not None:
-                _keep_journal(hub, client, Path(journal))
-            fleet.add(*nodes)
-            user_code.version()  # reads the user's modules now, before they can be edited
-            fleet.wait_for_first()
+                _keep_journal(hub, client, journal)
+            self.file_directory, self.dashboard_url = _offer_files_and_status(hub, file_directory, dashboard)
+            hub.listen()
+            parts.fleet.add(*others)
+            parts.fleet.wait_for_first()
         except BaseException:
             client.abort()
             raise
@@ -85,23 +87,82 @@ class Cluster(Executor):
     def add(self, node: str | Node) -> None:
         """Start one more node."""
         self._client.check_open()
-        self._fleet.add(*_nodes(0, node))
+        self._parts.fleet.add(*_nodes(0, node)[1])
 
 
-def _nodes(processes: int | None, hosts: Iterable[str | Node] | str | Node) -> list[Node]:
+class _Parts:
+    """What a cluster has started. None of it refers to the `Cluster`, which can therefore be collected."""
+
+    def __init__(self) -> None:
+        self._folder = tempfile.mkdtemp(prefix="pyqs-")
+        self._address = Address(path=os.path.join(self._folder, "socket"))
+        self._serving: Future[tuple[Hub, Client]] = Future()
+        target = Target(
+            self._address,
+            None,
+            node_died=lambda node_id: self._when_serving(lambda hub, _: hub.node_died(node_id)),
+            has_work=lambda: self._serving.result()[0].has_work(),
+            leftovers=[self._folder],
+        )
+        self.fleet = Fleet(target, lambda error: self._when_serving(lambda _, client: client.post("lost", error)))
+
+    def serve(self, grace: float, label_output: bool) -> "tuple[Hub, Client]":
+        from pyqs.client.client import Client
+        from pyqs.client.console import Console
+        from pyqs.packing.user_code import user_code
+        from pyqs.server.hub import Hub
+
+        user_code.version()  # reads the user's modules now, before they can be edited
+        hub = Hub(self._address, grace=grace)
+        client = Client(hub.link(), "Cluster", console=Console(label_output))
+        client.on_close = self.close
+        hub.start(listening=False)
+        self._serving.set_result((hub, client))
+        return hub, client
+
+    def close(self, in_order: bool) -> None:
+        hub = self._serving.result()[0] if self._serving.done() else None
+        if hub:
+            hub.dismiss_nodes(in_order=in_order)
+        self.fleet.stop()
+        if hub:
+            hub.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _when_serving(self, action: "Callable[[Hub, Client], object]") -> None:
+        self._serving.add_done_callback(lambda serving: action(*serving.result()))
+
+
+def _nodes(processes: int | None, hosts: Iterable[str | Node] | str | Node) -> tuple[list[Node], list[Node]]:
+    """The node for `processes`, if there is to be one, and those for `hosts`."""
     listed = [hosts] if isinstance(hosts, str | Node) else hosts
     nodes = [host if isinstance(host, Node) else Node(ssh=host) for host in listed]
     if processes is not None and (processes < 0 or (processes == 0 and not nodes)):
         raise ValueError(f"processes must be at least {0 if nodes else 1}, not {processes}")
-    return [Node(processes=processes), *nodes] if processes or not nodes else nodes
+    return [Node(processes=processes)] if processes or not nodes else [], nodes
 
 
-def _keep_journal(hub: Hub, client: Client, folder: Path) -> None:
+def _offer_files_and_status(
+    hub: "Hub", file_directory: str | os.PathLike[str] | None, dashboard: bool | int
+) -> tuple[Any, str | None]:
+    from pathlib import Path
+
+    from pyqs.files.desk import FileDesk
+    from pyqs.monitor.attach import watch_cluster
+
+    files = FileDesk(hub.loop, hub.methods, hub.welcome, Path(file_directory) if file_directory else None)
+    hub.on_close.append(files.close)
+    return files.directory, watch_cluster(hub, dashboard)
+
+
+def _keep_journal(hub: "Hub", client: "Client", folder: str | os.PathLike[str]) -> None:
+    from pathlib import Path
+
     from pyqs.journal.keys import KeyMaker
     from pyqs.journal.tasks import SUFFIX, TaskJournal
     from pyqs.server.journal_desk import JournalDesk
 
-    journal = TaskJournal(folder.absolute() / f"cluster{SUFFIX}")
+    journal = TaskJournal(Path(folder).absolute() / f"cluster{SUFFIX}")
     try:
         journal.load()
         desk = hub.loop.call(JournalDesk, hub, journal, lambda error: log.error("%s; going on without it", error))
@@ -110,10 +171,3 @@ def _keep_journal(hub: Hub, client: Client, folder: Path) -> None:
         raise
     hub.on_close.append(desk.close)
     client.make_key = KeyMaker(with_code=True).of_call
-
-
-def _close(hub: Hub, fleet: Fleet, folder: str, in_order: bool) -> None:
-    hub.dismiss_nodes(in_order=in_order)
-    fleet.stop()
-    hub.close()
-    shutil.rmtree(folder, ignore_errors=True)

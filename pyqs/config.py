@@ -1,14 +1,19 @@
 """Where pyqs keeps its files."""
 
 import os
-from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 DEFAULT_PORT = 13500
+GRACE = 30.0  # seconds for which a silent node keeps its tasks
 
 
-def directory(kind: Literal["config", "state", "cache"], *parts: str) -> Path:
+def directory(kind: Literal["config", "state", "cache"], *parts: str) -> "Path":
     """One of the user's pyqs directories, or a folder in it, made owner-only on first use."""
+    from pathlib import Path
+
     if home := os.environ.get("PYQS_HOME"):
         path = Path(home).expanduser().absolute() / kind
     else:

@@ -19,14 +19,14 @@ from pyqs.cli.common import (
 )
 from pyqs.cli.detach import detach
 from pyqs.cli.features import FEATURES, gateways
-from pyqs.config import DEFAULT_PORT
+from pyqs.config import DEFAULT_PORT, GRACE
 from pyqs.definition.loading import Definition, load
 from pyqs.definition.runner import Runner
 from pyqs.errors import Error, UsageError
 from pyqs.launch.description import Node
 from pyqs.launch.fleet import Fleet
 from pyqs.launch.launcher import Target
-from pyqs.server.hub import GRACE, Hub
+from pyqs.server.hub import Hub
 from pyqs.wire.acl import AccessList
 from pyqs.wire.address import LOOPBACK, Address
 
@@ -113,7 +113,7 @@ def _serve(definition: Definition, options: argparse.Namespace, args: argparse.N
     acl = AccessList.read(options.acl) if options.acl else None
     hub = Hub(None if offline else address, options.key and os.path.abspath(options.key), acl, options.grace)
     runner = Runner(hub, serve=options.serve or not definition.files)
-    hub.start()
+    hub.start(listening=False)
     try:
         for feature in FEATURES:
             feature.attach(runner, options)
@@ -130,6 +130,7 @@ def _serve(definition: Definition, options: argparse.Namespace, args: argparse.N
         runner.closing.close()
         hub.close()
         raise
+    hub.listen()
     signal.signal(signal.SIGTERM, lambda *_: runner.stop())
     return runner.run(definition.main, args)
 

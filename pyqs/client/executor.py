@@ -3,7 +3,6 @@
 import concurrent.futures
 import copy
 import os
-import socket
 import sys
 import threading
 import weakref
@@ -12,17 +11,13 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
-from pyqs.client.client import Client
-from pyqs.client.feeder import Feeder
-from pyqs.client.future import TaskFuture
-from pyqs.client.mapping import Mapping
-from pyqs.client.progress import MapProgress
 from pyqs.errors import UsageError
 from pyqs.task import DEFAULT_TERMS, make_terms
 from pyqs.wire.address import Address
-from pyqs.wire.link import Link
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the rest is imported where it is used: see `pyqs.cluster`
+    from pyqs.client.client import Client
+    from pyqs.client.mapping import Mapping
     from pyqs.client.tuples import TupleSpace
 
 P = ParamSpec("P")
@@ -34,8 +29,8 @@ _TERM_NAMES = ("priority", "group", "cpus", "gpus", "retries", "timeout")
 class Executor(concurrent.futures.Executor):
     uri = ""
 
-    def __init__(self, client: Client | Link) -> None:
-        self._client = client if isinstance(client, Client) else Client(client, "the server")
+    def __init__(self, client: "Client") -> None:
+        self._client = client
         self._terms = DEFAULT_TERMS
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -80,6 +75,8 @@ class Executor(concurrent.futures.Executor):
 
     def cancel(self, future: Future[Any]) -> bool:
         """Cancel a task even if it is running. False if it had ended already."""
+        from pyqs.client.future import TaskFuture
+
         if not isinstance(future, TaskFuture) or future._client is not self._client:
             raise UsageError("this future does not belong to this cluster")
         if not future.done() and self._client.stop(future.number, "cancel"):
@@ -127,7 +124,11 @@ class Executor(concurrent.futures.Executor):
         ordered: bool,
         progress: bool,
         keep: bool,
-    ) -> Mapping:
+    ) -> "Mapping":
+        from pyqs.client.feeder import Feeder
+        from pyqs.client.mapping import Mapping
+        from pyqs.client.progress import MapProgress
+
         self._client.check_open()
         total = min((len(each) for each in inputs if isinstance(each, Sized)), default=None) if progress else None
         bar = MapProgress(getattr(fn, "__name__", "map"), total) if progress else None
@@ -150,12 +151,13 @@ def _finish(reference: "weakref.ref[Client]", pid: int) -> None:
 
 def connect(uri: str, key: str | os.PathLike[str] | None = None, *, patience: float = 300) -> Executor:
     """An executor on a server that is already running. `patience` is for how long a cut link is dialled again."""
+    from pyqs.client.client import Client
     from pyqs.wire.remote_link import RemoteLink
 
     address = Address.parse(uri)
     link = RemoteLink(address, os.fspath(key) if key else None, patience)
     link.open(wait=False)
-    executor = Executor(Client(link, f"{socket.gethostname()}:{os.getpid()}"))
+    executor = Executor(Client(link, f"{os.uname().nodename}:{os.getpid()}"))
     executor.uri = address.uri
     executor._shut_down_when_forgotten()
     return executor

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from pyqs.config import GRACE
 from pyqs.server.dispatcher import Dispatcher
 from pyqs.server.keeper import QueueKeeper
 from pyqs.server.node_desk import NodeDesk
@@ -24,7 +25,6 @@ from pyqs.wire.stream import Listener, Stream
 if TYPE_CHECKING:
     from pyqs.wire.acl import AccessList
 
-GRACE = 30.0
 DRAIN = 5.0
 
 _PATROL_SECONDS = 1.0
@@ -66,8 +66,15 @@ class Hub:
         self.address = self._listener.address if self._listener else Address()
         self.loop.after_turn.append(self._after_turn)
 
-    def start(self) -> None:
+    def start(self, *, listening: bool = True) -> None:
         self.loop.start("pyqs-server")
+        if listening:
+            self.listen()
+
+    def listen(self) -> None:
+        """Let peers in, once all that they are to be told is ready. Until then, they wait."""
+        if self._listener:
+            self.loop.post(self._listener.resume)
 
     def link(self) -> LocalLink:
         return LocalLink(self.loop, self.methods)
@@ -101,7 +108,7 @@ class Hub:
             from pyqs.wire.keys import tls_context
 
             tls = tls_context(self.key, server=True)
-        return Listener(self.loop, address, self._serve, tls=tls, acl=self.acl)
+        return Listener(self.loop, address, self._serve, tls=tls, acl=self.acl, paused=True)
 
     def _serve(self, stream: Stream) -> Connection:
         connection = Connection(stream, self.methods)

@@ -11,7 +11,7 @@ from pyqs.wire.channel import Channel
 
 T = TypeVar("T")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
 
 
 class Redialler:
@@ -52,7 +52,7 @@ class Redialler:
                     self._on_trouble(error)
                 if time.monotonic() >= (deadline or 0) or self._closed.wait(pause):
                     raise
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause = min(1.3 * pause, _LONGEST_PAUSE)
 
     def close(self) -> None:
         """Any thread may call this; work in progress raises `Unreachable`."""

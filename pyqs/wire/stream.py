@@ -116,7 +116,8 @@ class Stream:
 class Listener:
     """Accepts connections, and passes on only those that the access list and TLS admit.
 
-    It binds at once, so that the caller learns of a port in use, and accepts from the next turn of the loop.
+    It binds at once, so that the caller learns of a port in use, and accepts from the next turn of the loop,
+    or, if `paused`, from `resume` on.
     """
 
     def __init__(
@@ -127,13 +128,15 @@ class Listener:
         *,
         tls: ssl.SSLContext | None = None,
         acl: "AccessList | None" = None,
+        paused: bool = False,
     ) -> None:
         self._loop, self._serve, self._tls, self._acl = loop, serve, tls, acl
         self._sock, self.address = sockets.listen(address)
         self._sock.setblocking(False)
         self._greeting: set[ssl.SSLSocket] = set()
         self._last_refusal = ""
-        loop.post(self._resume)
+        if not paused:
+            loop.post(self.resume)
 
     def close(self) -> None:
         self._loop.watch(self._sock.fileno(), 0)
@@ -144,7 +147,7 @@ class Listener:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.address.path)
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         if self._sock.fileno() >= 0:
             self._loop.watch(self._sock.fileno(), READ, self._accept)
 
@@ -156,7 +159,7 @@ class Listener:
         except OSError as error:
             self._refuse(f"cannot accept connections on {self.address}: {error.strerror}; see `ulimit -n`")
             self._loop.watch(self._sock.fileno(), 0)
-            self._loop.call_later(0.2, self._resume)
+            self._loop.call_later(0.2, self.resume)
             return
         if self.address.path:
             self._admit(sock, "-")

@@ -1,9 +1,10 @@
+import os
 import re
 
 import pytest
 
 import pyqs
-from tests.support import wait_until
+from tests.support import is_alive, wait_until
 
 
 @pytest.mark.parametrize(
@@ -75,13 +76,13 @@ def test_tasks_take_each_tuple_once(cluster):
 
 def test_a_taker_that_is_gone_swallows_nothing(cluster):
     def wait_for_ever():
-        pyqs.current().space.write(("waiting",))
+        pyqs.current().space.write(("waiting", os.getpid()))
         pyqs.current().space.take(("prize",))
 
     taker = cluster.submit(wait_for_ever)
-    cluster.space.take(("waiting",), timeout=30)
+    _, worker = cluster.space.take(("waiting", None), timeout=30)
     cluster.cancel(taker)
-    wait_until(lambda: len(cluster._hub.owners._seats) == 1)
+    wait_until(lambda: not is_alive(worker))
     cluster.space.write(("prize",))
     assert cluster.space.take(("prize",), timeout=30) == ("prize",)
 
