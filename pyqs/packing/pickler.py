@@ -4,14 +4,17 @@ import functools
 import pickle
 import sys
 import typing
+from collections.abc import Callable
 from concurrent.futures import Future
 from types import FunctionType, ModuleType
 from typing import Any
 
 from cloudpickle import cloudpickle
 
-from pyqs.packing import exceptions, scripts
+from pyqs.packing import arrays, exceptions, functions, scripts
+from pyqs.packing.functions import ANY_MODULE as ANY_MODULE
 from pyqs.packing.parcel import ParcelWriter
+from pyqs.wire import blobs, likeness
 from pyqs.wire.blobs import Blob
 
 Name = tuple[str, str]
@@ -20,6 +23,7 @@ Name = tuple[str, str]
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 """Types whose values cannot change and hold nothing else."""
 
+_NO_MEMO: dict[int, Any] = {}
 _CACHED = type(functools.cache(len))
 _NAMED = frozenset({FunctionType, _CACHED, typing.NewType})
 
@@ -27,8 +31,8 @@ _NAMED = frozenset({FunctionType, _CACHED, typing.NewType})
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Reusable, by one thread at a time. What `parcel` meets adds to `names`, `cargo` and `inputs`."""
 
-    def __init__(self) -> None:
-        self._writer = ParcelWriter()
+    def __init__(self, make_blob: Callable[[memoryview], Blob] = likeness.blob_like) -> None:
+        self._writer = ParcelWriter(make_blob)
         super().__init__(self._writer, pickle.HIGHEST_PROTOCOL, self._writer.keep_in_band)
         self.names: list[Name] = []
         self.cargo: list[Blob] = []
@@ -38,9 +42,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             pickle.Pickler.dump(self, value)
             return self._writer.seal(self.cargo)
-        finally:
+        except BaseException:
             self._writer.reset()
-            self.clear_memo()
+            raise
+        finally:
+            self.memo = _NO_MEMO  # `clear_memo` keeps the table, and would wipe a huge one for every later task
             self.globals_ref.clear()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -51,7 +57,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_sentinel(obj)
         if isinstance(obj, _SPECIAL):
             return self._reduce_special(obj)
-        return NotImplemented
+        return arrays.reduce(obj, self._writer) if arrays.is_array(kind) else NotImplemented
 
     def has_name(self, obj: Any) -> bool:
         """Whether the other side can find it under the name that it has here."""
@@ -87,13 +93,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         scripts.own_classes.add(cls)
 
     def _reduce_function(self, function: FunctionType) -> Any:
-        reduced = self._dynamic_function_reduce(function)
-        self.names += [(module, "") for module in _imports(function.__code__)]
-        if not (script := scripts.script_of(function)):
-            return reduced
-        (code, *_, closure), state = reduced[1:3]
-        state[1]["__globals__"] = {}
-        self.names += [(script, name) for name in ("", *cloudpickle._extract_code_globals(code))]
+        code, script = functions.code_of(function), scripts.script_of(function)
+        state = functions.state_of(function, code, with_globals=not script)
+        _, namespace, _, _, closure = self._function_getnewargs(function)
+        self.names += [(module, "") for module in code.imports]
+        if not script:
+            arguments = code, namespace, None, None, closure
+            return cloudpickle._make_function, arguments, state, None, None, cloudpickle._function_setstate
+        self.names += [(script, name) for name in ("", *code.globals)]
         return scripts.make_function, (code, script, closure), state, None, None, scripts.fill_function
 
     def _reduce_sentinel(self, obj: object) -> Any:
@@ -122,6 +129,9 @@ _SPECIAL = (BaseException, ModuleType, Future)
 class ResultPickler(Pickler):
     """For what goes from a worker back to the task's owner."""
 
+    def __init__(self) -> None:
+        super().__init__(blobs.snapshot)  # a result is rarely sent twice
+
     def by_name(self, obj: Any) -> Any:
         if not scripts.is_script(sys.modules[obj.__module__]):
             return NotImplemented
@@ -133,19 +143,4 @@ class ResultPickler(Pickler):
 
     def parcel(self, value: object) -> bytes:
         self.names.clear()
-        return super().parcel(value)
-
-
-ANY_MODULE = "*"
-"""Stands for the imports of code that picks its modules at run time."""
-
-
-@functools.lru_cache(maxsize=4096)
-def _imports(code: Any) -> frozenset[str]:
-    """The modules that a function imports when it runs."""
-    import dis
-
-    found = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
-    if {"import_module", "__import__"} & set(code.co_names):
-        found |= {ANY_MODULE, *(text for text in code.co_consts if isinstance(text, str))}
-    return frozenset(found).union(*(_imports(inner) for inner in code.co_consts if type(inner) is type(code)))
+        return Pickler.parcel(self, value)

@@ -1,19 +1,33 @@
-"""Moving blobs to and from a server, in pieces, so that other traffic gets its turn."""
+"""Moving blobs to and from a server.
 
+A neighbour, whose socket leads straight to the server's process, passes the path of a segment.
+Any other peer sends pieces, between which other traffic gets its turn.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TextIO
 
-from pyqs.wire import blobs
-from pyqs.wire.blobs import Blob
-from pyqs.wire.endpoint import Call, Methods
+from pyqs.errors import Error
+from pyqs.wire import blobs, memory
+from pyqs.wire.blobs import LARGE, Blob
+from pyqs.wire.endpoint import Call, Connection, Methods
+from pyqs.wire.pool import pool
+from pyqs.wire.segments import Segment, has_memfd
 
 Caller = Callable[..., Any]
 """`Channel.call`, or something like it."""
 
 _PIECE = 1024 * 1024
-_CACHE_BYTES = 256 * 1024 * 1024
-_CACHE_BLOBS = 256
+_CACHE_BYTES = 64 * 1024 * 1024
+_CACHE_BLOBS = 1024
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 def upload(call: Caller, cargo: Iterable[Blob]) -> None:
@@ -21,64 +35,199 @@ def upload(call: Caller, cargo: Iterable[Blob]) -> None:
     by_id = {blob.id: blob for blob in cargo}
     if not by_id:
         return
-    for blob_id in call("offer_blobs", list(by_id)):
-        view = by_id[blob_id].view
+    for blob_id in call("offer_blobs", {blob.id: blob.path() for blob in by_id.values()}, os.getpid()):
+        blob = _travelling(by_id[blob_id])
+        view = blob.view
         for offset in range(0, len(view), _PIECE):
             call("put_blob", blob_id, len(view), offset, bytes(view[offset : offset + _PIECE]))
 
 
 def download(call: Caller, blob_id: str) -> Blob:
-    if blob := blobs.known.get(blob_id):
-        return blob
-    size, piece = call("get_blob", blob_id, 0)
-    data = bytearray(piece)
-    while len(data) < size:
-        data += call("get_blob", blob_id, len(data))[1]
-    return Blob(blob_id, memoryview(data))
+    return blobs.recall(blob_id) or _download(call, blob_id, None)[0]
+
+
+def _download(call: Caller, blob_id: str, folder: str | None) -> tuple[Blob, str | None]:
+    """The blob, and the server's path to it if we are neighbours."""
+    size, piece = call("get_blob", blob_id, 0, os.getpid())
+    if isinstance(piece, str):
+        if blob := blobs.adopt(blob_id, piece):
+            return blob, piece
+        piece = call("get_blob", blob_id, 0, None)[1]
+    arrival = _Arrival(blob_id, size, folder)
+    while not (blob := arrival.add(piece)):
+        piece = call("get_blob", blob_id, arrival.received, None)[1]
+    return blob, None
+
+
+def _travelling(blob: Blob) -> Blob:
+    if blob.segment:
+        blob.segment.travelled = True
+    return blob
+
+
+class _Arrival:
+    """A blob that comes in pieces: into a segment if one can be had, for others on this host to share."""
+
+    def __init__(self, blob_id: str, size: int, folder: str | None) -> None:
+        self._id, self._size, self._folder = blob_id, size, folder
+        self.received = 0
+        self._segment: Segment | None = None
+        if size >= LARGE and (has_memfd() or folder):
+            with contextlib.suppress(OSError):
+                self._segment = pool.take(size, folder)
+        self._own = memory.allocate(0 if self._segment else size)
+
+    def add(self, piece: bytes) -> Blob | None:
+        """Returns the blob with its last piece."""
+        offset, segment = self.received, self._segment
+        self.received += len(piece)
+        if not segment:
+            self._own[offset : self.received] = piece
+            return blobs.known.get(self._id) or Blob(self._id, self._own) if self.received == self._size else None
+        with _naming("shared memory" if has_memfd() else f"the scratch folder {self._folder}"):
+            segment.write(offset, memoryview(piece))
+            if self.received < self._size:
+                return None
+            segment.label(self._id, self._size)
+        return blobs.known.get(self._id) or _travelling(Blob(self._id, pool.keep(segment), segment))
+
+
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise Error(
+            f"cannot keep a task's data in {place} on {socket.gethostname()}: {error.strerror}; "
+            "make room there, or point TMPDIR at another disk"
+        ) from None
 
 
 class BlobCache:
-    """A worker's most recently used blobs."""
+    """How a worker gets blobs. It asks the server last.
+
+    The node's scratch folder has a note for each blob that came in pieces, with the paths at which
+    workers have it. The note is locked while one of them fetches the blob, so the others wait for that.
+    """
 
     def __init__(self, call: Caller, node_scratch: str) -> None:
-        self._call = call
-        self._recent: OrderedDict[str, Blob] = OrderedDict()
+        self._call, self._scratch = call, node_scratch
+        self._copies: OrderedDict[str, Blob] = OrderedDict()  # those in no segment; the pool has the others
         self._bytes = 0
+        self._server_paths: OrderedDict[str, str] = OrderedDict()  # holding these blobs would tie up spares
+        self._noted: set[str] = set()
+        self._is_neighbour = False
 
     def fetch(self, blob_id: str) -> Blob:
-        recent = self._recent
-        if blob_id in recent:
-            recent.move_to_end(blob_id)
-            return recent[blob_id]
-        blob = recent[blob_id] = download(self._call, blob_id)
-        self._bytes += len(blob.view)
-        while len(recent) > 1 and (self._bytes > _CACHE_BYTES or len(recent) > _CACHE_BLOBS):
-            self._bytes -= len(recent.popitem(last=False)[1].view)
+        if blob := self._copies.get(blob_id):
+            self._copies.move_to_end(blob_id)
+            return blob
+        path = self._server_paths.get(blob_id)
+        blob = blobs.recall(blob_id) or (blobs.adopt(blob_id, path) if path else None)
+        if not blob:
+            blob = self._from_server(blob_id) if self._is_neighbour else self._once_per_node(blob_id)
+        # A copy that is cheap to get again is kept from its second use on: most have only one.
+        if not blob.segment and (path or blob_id not in self._server_paths):
+            self._keep_copy(blob)
         return blob
+
+    def _keep_copy(self, blob: Blob) -> None:
+        copies = self._copies
+        while copies and (self._bytes > _CACHE_BYTES or len(copies) >= _CACHE_BLOBS):
+            self._bytes -= len(copies.popitem(last=False)[1].view)
+        copies[blob.id] = blob
+        self._bytes += len(blob.view)
+
+    def _from_server(self, blob_id: str) -> Blob:
+        blob, path = _download(self._call, blob_id, self._scratch)
+        if path:
+            self._is_neighbour = True
+            self._server_paths[blob_id] = path
+            if len(self._server_paths) > _CACHE_BLOBS:
+                self._server_paths.popitem(last=False)
+        return blob
+
+    def _once_per_node(self, blob_id: str) -> Blob:
+        self._remove_stale_notes()
+        self._noted.add(blob_id)
+        with _naming(f"the scratch folder {self._scratch}"), open(self._note(blob_id), "a+") as note:
+            fcntl.flock(note, fcntl.LOCK_EX)
+            if segment := _first_at_hand(note, blob_id):
+                if not pool.make_room(segment.size):
+                    return Blob(blob_id, segment.read())
+                blob = Blob(blob_id, pool.keep(segment), segment)
+            else:
+                blob = self._from_server(blob_id)
+            if blob.segment and not self._is_neighbour:
+                print(blob.segment.path, file=note)
+            return blob
+
+    def _remove_stale_notes(self) -> None:
+        for blob_id in [blob_id for blob_id in self._noted if blob_id not in pool]:
+            self._noted.discard(blob_id)
+            with contextlib.suppress(OSError), open(self._note(blob_id)) as note:
+                fcntl.flock(note, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not _first_at_hand(note, blob_id):
+                    os.unlink(note.name)
+
+    def _note(self, blob_id: str) -> str:
+        return os.path.join(self._scratch, f"blob-{blob_id}")
+
+
+def _first_at_hand(note: TextIO, blob_id: str) -> Segment | None:
+    note.seek(0)
+    return next(filter(None, (Segment.open(path, blob_id) for path in note.read().splitlines())), None)
 
 
 class FreightDesk:
     """The server's side."""
 
     def __init__(self, methods: Methods) -> None:
+        self._neighbours: weakref.WeakKeyDictionary[Connection, bool] = weakref.WeakKeyDictionary()
         methods.offer(self.offer_blobs, self.put_blob, self.get_blob)
 
-    def offer_blobs(self, call: Call, blob_ids: list[str]) -> list[str]:
+    def offer_blobs(self, call: Call, paths: dict[str, str | None], pid: int) -> list[str]:
+        """Answers with the ids of those that must come in pieces."""
         assert call.connection
-        found = {blob_id: blobs.known.get(blob_id) for blob_id in blob_ids}
-        call.connection.uploads.update(found)
-        return [blob_id for blob_id, blob in found.items() if blob is None]
+        uploads = call.connection.uploads
+        for blob_id, path in paths.items():
+            uploads[blob_id] = blobs.recall(blob_id)
+            if path and not uploads[blob_id] and self._is_neighbour(call.connection, pid):
+                uploads[blob_id] = blobs.adopt(blob_id, path)
+        return [blob_id for blob_id in paths if not uploads[blob_id]]
 
     def put_blob(self, call: Call, blob_id: str, size: int, offset: int, piece: bytes) -> None:
         assert call.connection
         uploads = call.connection.uploads
         if offset == 0:
-            uploads[blob_id] = bytearray()
-        data = uploads[blob_id]
-        data += piece
-        if len(data) == size:
-            uploads[blob_id] = blobs.known.get(blob_id) or Blob(blob_id, memoryview(data))
+            uploads[blob_id] = _Arrival(blob_id, size, None)
+        if blob := uploads[blob_id].add(piece):
+            uploads[blob_id] = blob
 
-    def get_blob(self, call: Call, blob_id: str, offset: int) -> tuple[int, bytes]:
-        view = blobs.find(blob_id).view
-        return len(view), bytes(view[offset : offset + _PIECE])
+    def get_blob(self, call: Call, blob_id: str, offset: int, pid: int | None) -> tuple[int, memoryview | str]:
+        """Answers with its size and a piece; or, for a neighbour that gives its `pid`, with a path."""
+        assert call.connection
+        blob = blobs.find(blob_id)
+        if pid and len(blob.view) >= LARGE and self._is_neighbour(call.connection, pid) and (path := blob.path()):
+            return len(blob.view), path
+        return len(blob.view), _travelling(blob).view[offset : offset + _PIECE]
+
+    def _is_neighbour(self, connection: Connection, pid: int) -> bool:
+        if connection not in self._neighbours:
+            self._neighbours[connection] = has_memfd() and _leads_to(connection.stream.sock, pid)
+        return self._neighbours[connection]
+
+
+def _leads_to(sock: socket.socket, pid: int) -> bool:
+    """Whether that very process holds the other end, and not a relay such as `ssh`."""
+    if sock.family == socket.AF_UNIX:
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        return bool(_CREDENTIALS.unpack(credentials)[0] == pid)
+    import psutil
+
+    with contextlib.suppress(OSError, psutil.Error):
+        ends = sock.getpeername()[:2], sock.getsockname()[:2]
+        return any((each.laddr, each.raddr) == ends for each in psutil.Process(pid).net_connections("tcp"))
+    return False
