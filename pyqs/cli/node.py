@@ -53,17 +53,18 @@ def _run(argv: list[str]) -> int:
         key = key or keys.default_key()
         keys.tls_context(key, server=False)  # so that a bad key is a wrong call, and not a reason to try again
 
+    from pyqs.monitor.registry import recorded
     from pyqs.node.main import run
 
-    return run(
-        NodeSettings(
-            uri=address.uri,
-            key=key,
-            processes=options.process,
-            load=options.load,
-            groups=options.group,
-            gpus=options.gpus,
-            loadavg=options.loadavg,
-            patience=options.patience,
-        )
+    settings = NodeSettings(
+        uri=address.uri,
+        key=key,
+        processes=options.process,
+        load=options.load,
+        groups=options.group,
+        gpus=options.gpus,
+        loadavg=options.loadavg,
+        patience=options.patience,
     )
+    with recorded("node", address.uri, key):
+        return run(settings)

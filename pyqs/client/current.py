@@ -35,7 +35,7 @@ class Current:
             if not scope.executor:
                 link = RemoteLink(scope.address, scope.key, math.inf)
                 link.open(wait=True)
-                scope.executor = Executor(_TaskClient(link, scope))
+                scope.executor = Executor(TaskClient(link, scope))
             return scope.executor
 
     @property
@@ -61,7 +61,7 @@ class _TaskPacker(Packer):
         return self._cargo
 
 
-class _TaskClient(Client):
+class TaskClient(Client):
     def __init__(self, link: Link, scope: Scope) -> None:
         self._scope = scope
         self._lent = False

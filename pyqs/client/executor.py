@@ -131,7 +131,7 @@ class Executor(concurrent.futures.Executor):
 
         self._client.check_open()
         total = min((len(each) for each in inputs if isinstance(each, Sized)), default=None) if progress else None
-        bar = MapProgress(getattr(fn, "__name__", "map"), total) if progress else None
+        bar = MapProgress(getattr(fn, "__name__", "map"), total, self.status) if progress else None
         feeder = Feeder(self._client, self._terms, fn, inputs)
         return Mapping(feeder, ordered=ordered, return_exceptions=keep, progress=bar)
 

@@ -39,6 +39,7 @@ class Runner:
         self.server = Server(self.link, hub.address.uri)
         self.closing = contextlib.ExitStack()  # unwound when the run is over, before the hub closes
         self.on_started: list[Callable[[], object]] = []  # once the definition's `main` has returned
+        self.on_ending: list[Callable[[bool], object]] = []  # before nodes are dismissed, in good order or not
         self.before_waiting: Callable[[], object] | None = None  # called whenever this thread has nothing to do
         self.hook_seconds = 0.0
         self.finished = False  # all the work has been done, or the definition has said that it is enough
@@ -66,6 +67,8 @@ class Runner:
                     self._work(main, args)
                     in_order = True
                 finally:
+                    for action in self.on_ending:
+                        action(in_order)
                     self.hub.dismiss_nodes(in_order=in_order)
                 self._take_last_notices()
         finally:

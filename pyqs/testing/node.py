@@ -44,8 +44,7 @@ class LocalNode:
         runner.serve = False
         runner.server.queue.send_named = _refuse_named
         runner.before_waiting = self._ask
-        self._dismiss_nodes = self._hub.dismiss_nodes
-        self._hub.dismiss_nodes = self._leave  # type: ignore[method-assign]
+        runner.on_ending.append(self._leave)
         self._worker = self._hub.loop.call(self._start)
 
     # The main thread
@@ -101,7 +100,7 @@ class LocalNode:
             self._is_broken = True
             self._runner.stop()
 
-    def _leave(self, *, in_order: bool) -> None:
+    def _leave(self, in_order: bool) -> None:
         """Finalize here and now, in the thread that initialized: the main thread is about to wait for nodes."""
         self._is_leaving = True
         self._hub.loop.call(self._hub.nodes.dismiss_all, None)
@@ -112,7 +111,6 @@ class LocalNode:
                 self._do_chores(kind, chores)
         finally:
             self._link.close()
-            self._dismiss_nodes(in_order=in_order)
 
     # The loop's thread
 

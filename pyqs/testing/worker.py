@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, cast
 
-from pyqs.client.current import _TaskClient
+from pyqs.client.current import TaskClient
 from pyqs.client.executor import Executor
 from pyqs.client.scope import Scope, find_scope, set_scope
 from pyqs.node import board as at
@@ -45,7 +45,7 @@ class LocalWorker:
             task_id=lambda: board.cells[at.CURSOR] + board.cells[at.ID_OFFSET],
             welcome=self._line.call("attach", node.id, number, initialized),
         )
-        self.scope.executor = Executor(_TaskClient(hub.link(), self.scope))
+        self.scope.executor = Executor(TaskClient(hub.link(), self.scope))
         self.record = node.workers[number]
         self._calculator = Calculator(board, worlds, self.scope)
 
