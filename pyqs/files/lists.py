@@ -1,0 +1,55 @@
+"""Files that go from the server to the nodes that ask for them."""
+
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from pyqs.client.scope import find_scope
+from pyqs.errors import UsageError
+from pyqs.files import trees
+
+offered: dict[str, list[trees.Entry]] = {}
+"""All that nodes may read from this process: what has been put in a task, by its fingerprint."""
+
+
+class FileList:
+    """Files and folders for a task to read. `paths` are the originals here, and copies in a task."""
+
+    def __init__(self, *paths: str | os.PathLike[str]) -> None:
+        if not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
+            raise UsageError("each argument of FileList is a path; for a list of them, write FileList(*paths)")
+        self._originals = [Path(path).resolve() if Path(path).name == ".." else Path(path).absolute() for path in paths]
+        folders: dict[Path, int] = {}  # files that are side by side stay so
+        self._places = [f"{folders.setdefault(path.parent, len(folders))}/{path.name}" for path in self._originals]
+        self._id: str | None = None  # set in the copy that a task gets
+        self._survey()
+
+    @property
+    def paths(self) -> list[Path]:
+        scope = find_scope()
+        if self._id is None or scope is None:
+            return list(self._originals)
+        from pyqs.files.copies import copy_of
+
+        folder = copy_of(self._id, scope)
+        return [Path(folder, place) for place in self._places]
+
+    def __repr__(self) -> str:
+        return f"FileList({', '.join(repr(str(path)) for path in self._originals)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The files are looked at for every task, so that a change between two submits is seen."""
+        if self._id:
+            return vars(self)
+        entries = self._survey()
+        list_id = trees.fingerprint(entries)
+        offered.setdefault(list_id, entries)
+        return vars(self) | {"_id": list_id}
+
+    def _survey(self) -> list[trees.Entry]:
+        folders = sorted({place.partition("/")[0] for place in self._places})
+        entries = [trees.Entry("", folder, stat.S_IFDIR | 0o700, 0, 0) for folder in folders]
+        for original, place in dict(zip(self._originals, self._places, strict=True)).items():
+            entries += trees.survey(str(original), place)
+        return entries
