@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pyqs.errors import Error, RemoteError, TaskTimeout, WorkerCrashed
+from pyqs.marks import define_server, option_parser
 from pyqs.task import WAIT, CommandTask, NamedTask, Task
 
 if TYPE_CHECKING:
     from pyqs.client.current import current
     from pyqs.client.executor import connect
     from pyqs.cluster import Cluster
-    from pyqs.definition.loading import define_server, option_parser
     from pyqs.files import FileList, Temporary, Transfer
     from pyqs.launch.description import Node
 
@@ -45,8 +45,6 @@ _HOMES = {
     "Transfer": "pyqs.files",
     "connect": "pyqs.client.executor",
     "current": "pyqs.client.current",
-    "define_server": "pyqs.definition.loading",
-    "option_parser": "pyqs.definition.loading",
 }
 
 if not TYPE_CHECKING:

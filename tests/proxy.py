@@ -43,9 +43,10 @@ class Proxy:
                 except OSError:
                     near.close()
                     continue
+                for sock in near, far:
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets |= {near, far}
                 for source, sink in (near, far), (far, near):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._copy, args=(source, sink), daemon=True).start()
 
     def _copy(self, source, sink):

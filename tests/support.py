@@ -70,7 +70,7 @@ class Program:
         try:
             self.process.wait(timeout)
         except subprocess.TimeoutExpired:
-            pytest.fail(f"{self.process.args} still runs after {timeout} s:\n{self.stdout}\n{self.stderr}")
+            pytest.fail(f"{self.process.args} still runs after {timeout} s:\n{self.stdout[-2000:]}\n{self.stderr}")
         return self
 
     def succeed(self, timeout=60):

@@ -6,14 +6,12 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, TypeVar, overload
+from typing import Any
 
 from pyqs.errors import UsageError
 from pyqs.packing.failures import user_traceback
 
 Main = Callable[[Any, argparse.Namespace], object]
-M = TypeVar("M", bound=Main)
-P = TypeVar("P", bound=Callable[[argparse.ArgumentParser], object])
 
 
 @dataclass
@@ -30,26 +28,6 @@ class Definition:
         if self.add_options:
             run_users_code("the option parser failed", self.add_options, parser)
         return parser
-
-
-@overload
-def define_server(main: M, /) -> M: ...
-@overload
-def define_server(**options: Any) -> Callable[[M], M]: ...
-def define_server(main: Any = None, /, **options: Any) -> Any:
-    """Marks `main(server, args)`. Options are defaults for the flags of `pyqs-server`."""
-
-    def mark(function: M) -> M:
-        vars(function)["__pyqs_main__"] = options
-        return function
-
-    return mark if main is None else mark(main)
-
-
-def option_parser(function: P) -> P:
-    """Marks `function(parser)`, which adds the definition's own options."""
-    vars(function)["__pyqs_options__"] = True
-    return function
 
 
 def load(files: Sequence[str]) -> Definition:

@@ -42,6 +42,7 @@ def pack(error: BaseException, pickler: Pickler, host: str, *, loading: bool = F
     if isinstance(error, ModuleNotFoundError) and error.name and error.msg.startswith("No module named"):
         error.msg += f" on {host}, in {sys.executable}; install it there"
         error.args = (error.msg,)
+        text = user_traceback(error)
     elif loading:
         error = RemoteError(f"the task could not be unpickled on {host}: {_summary(error)}")
     failure = Failure("unloadable" if loading else "raised", type(error).__name__, _message(error), text)
