@@ -132,7 +132,7 @@ def _show_entries(plan: Plan, chosen: list[Entry], spec: ServerSpec) -> None:
             else:
                 mark = "-" if entry.template else "*" if any(entry is other for other in chosen) else " "
                 ssh, slurm = entry.options.get("ssh"), entry.options.get("slurm") is not None
-                place = ", ".join(filter(None, [slurm and "slurm", ssh and f"ssh {ssh}"])) or "local"
+                place = ", ".join(filter(None, ["slurm" * slurm, ssh and f"ssh {ssh}"])) or "local"
             print(f"  {mark} {entry.name:{width}}  {place}")
     address = spec.address()
     print(f"Socket: {address.path}" if address.path else f"Port: {address.port}")

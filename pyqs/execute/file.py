@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from pyqs.errors import UsageError
@@ -72,13 +73,15 @@ def clear_node(*names: str) -> None:
     _plan().nodes.clear(names)
 
 
-def read(file: str) -> Plan:
-    path = os.path.abspath(file)
+def read_bytes(file: PathName) -> bytes:
     try:
-        with open(path, "rb") as source:
-            text = source.read()
+        return Path(file).read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
+
+
+def read(file: str) -> Plan:
+    path, text = os.path.abspath(file), read_bytes(file)
     plan = Plan(os.path.dirname(path))
     token = _reading.set(plan)
     sys.path.insert(0, plan.folder)

@@ -10,10 +10,10 @@ from pathlib import Path
 from pyqs.errors import Error, UsageError
 from pyqs.execute.options import ServerSpec
 from pyqs.launch.local import start_python
-from pyqs.wire.address import LOOPBACK, Address
+from pyqs.monitor import registry
+from pyqs.wire.address import Address
 
 PYQS_SERVER = "sys.argv[0] = 'pyqs-server'; from pyqs.cli.server import main; sys.exit(main())"
-_LOOPBACK_OF = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
 
 # Its input ends only if we are killed. A process of its own can act even while a hook holds the server's GIL.
 _MINDER = """
@@ -28,7 +28,6 @@ class LocalServer:
     def __init__(self, spec: ServerSpec, folder: Path, stdout: int, stderr: int, *, reads_input: bool) -> None:
         self.key: str | None = spec.options.get("key")
         self._uri_file = Path(spec.options.get("uri_file", folder / "uri"))
-        self._host = spec.options.get("host")
         with contextlib.suppress(OSError):
             self._uri_file.unlink()
         argv = dataclasses.replace(spec, options=spec.options | {"uri_file": self._uri_file}).argv()
@@ -53,8 +52,13 @@ class LocalServer:
                 self._process.wait(pause)
                 return None
             pause = min(1.05 * pause, 0.2)
-        address = Address.parse(self._uri_file.read_text())
-        return address._replace(host=_LOOPBACK_OF[self._host]) if self._host in _LOOPBACK_OF else address
+        # Its record also knows what the definition has chosen, such as another key. Keeping one may have failed.
+        with contextlib.suppress(OSError):
+            for record in registry.records():
+                if record.running and record.pid == self._process.pid:
+                    self.key = record.key
+                    return Address.parse(record.uri)
+        return Address.parse(self._uri_file.read_text())
 
     def wait(self) -> int:
         status = self._process.wait()

@@ -18,13 +18,18 @@ STDOUT, STDERR = 1, 2
 _PIPE_FULL = 1 << 20
 
 
+def make_log_folder(parent: str) -> Path:
+    folder = Path(parent).expanduser().absolute() / f"{time.strftime('%Y%m%d_%H%M%S')}_{os.getpid()}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot keep logs in {parent}: {error.strerror}; name another folder") from None
+    return folder
+
+
 class Logs:
     def __init__(self, parent: str) -> None:
-        self.folder = Path(parent).absolute() / f"{time.strftime('%Y%m%d_%H%M%S')}_{os.getpid()}"
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"cannot keep logs in {parent}: {error.strerror}; name another folder") from None
+        self.folder = make_log_folder(parent)
         for screen in sys.stdout, sys.stderr:
             screen.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]  # any bytes pass unchanged
         self.on_reader_gone: Callable[[], object] = lambda: None

@@ -4,8 +4,8 @@ import argparse
 import contextlib
 import os
 import shlex
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pyqs.config import DEFAULT_PORT
@@ -17,21 +17,25 @@ from pyqs.wire.address import LOOPBACK, Address
 ServerParser = Callable[[], argparse.ArgumentParser]
 """Gives the parser of `pyqs-server`. That imports the whole server, so it is asked for only when needed."""
 
-_PLACE = ("ssh", "ssh_config", "ssh_client", "directory", "python", "setup", "env", "nice")
+SENT_OPTIONS = ("key", "acl")
+"""Files on this machine, even if the server runs on another."""
+
+_PLACE = ("ssh", "ssh_config", "ssh_client", "directory", "python", "setup", "env", "nice", "patience")
 _ALWAYS_KNOWN = ("load", "args", "host", "port", *_PLACE)
 _NOT_IN_A_FILE = ("files", "help", "version", "detach")
 _PATH_METAVARS = ("PATH", "FILE", "DIR")
+_PATIENCE = 30  # shorter than a node's: until a remote server has ended, its run cannot be resumed
 
 
 @dataclass
 class ServerSpec:
-    place: Node  # where and how its process runs
     files: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # by the names of `pyqs-server`'s flags
     args: list[str] = field(default_factory=list)
+    place: Node = field(default_factory=Node)  # where and how its process runs
 
-    def argv(self) -> list[str]:
-        return [*self.files, *(_flag(*option) for option in self.options.items()), "--", *self.args]
+    def argv(self, flags: Iterable[str] = ()) -> list[str]:
+        return [*self.files, *flags, *(_flag(*option) for option in self.options.items()), "--", *self.args]
 
     def address(self) -> Address:
         """Where it listens if somebody else has started it."""
@@ -42,21 +46,33 @@ class ServerSpec:
 
 def node_of(entry: Entry, folder: str) -> Node:
     with _blaming("node", entry):
-        return _node(entry.options, folder)
+        node = _node(entry.options, folder)
+        resolved(node).check_count()
+        return node
+
+
+def resolved(node: Node) -> Node:
+    """With the options of its named host, if it has one."""
+    if node.ssh is None:
+        return node
+    from pyqs.launch import hosts
+
+    return hosts.resolve(node)
 
 
 def server_of(entry: Entry, folder: str, parser: ServerParser) -> ServerSpec:
     with _blaming("server", entry):
         options = {key: value for key, value in entry.options.items() if value is not None}
         place = _node({key: options.pop(key) for key in _PLACE if key in options}, folder)
+        place = replace(resolved(place), patience=entry.options.get("patience", _PATIENCE))
         files, args = _paths(options.pop("load", []), folder), options.pop("args", [])
         if "port" in options:
             options["port"] = port_number(options["port"])
         if not isinstance(options.get("host", ""), str):
             raise UsageError(f"host must be a name or an address, not {options['host']!r}")
         if options.keys() - _ALWAYS_KNOWN:
-            options = _checked_flags(options, parser(), None if place.ssh else folder)
-        return ServerSpec(place, files, options, shlex.split(args) if isinstance(args, str) else list(map(str, args)))
+            options = _checked_flags(options, parser(), folder, remote=bool(place.ssh))
+        return ServerSpec(files, options, shlex.split(args) if isinstance(args, str) else list(map(str, args)), place)
 
 
 def check_server_option_names(entry: Entry, parser: ServerParser) -> None:
@@ -77,11 +93,14 @@ def _node(options: dict[str, Any], folder: str) -> Node:
     local_paths = {"ssh_config"}
     if "ssh" not in options:
         local_paths |= {"directory", "python"} if os.sep in str(options.get("python")) else {"directory"}
-    return Node(**options | {key: _path(options[key], folder) for key in local_paths & options.keys()})
+    options |= {key: _path(options[key], folder) for key in local_paths & options.keys()}
+    return Node(**options)
 
 
-def _checked_flags(options: dict[str, Any], parser: argparse.ArgumentParser, folder: str | None) -> dict[str, Any]:
-    """Without the switches that are off. Paths start at `folder`, if the server runs here."""
+def _checked_flags(
+    options: dict[str, Any], parser: argparse.ArgumentParser, folder: str, *, remote: bool
+) -> dict[str, Any]:
+    """Without the switches that are off. Paths on this machine start at `folder`."""
     actions, checked = _actions(parser), {}
     parser.exit_on_error = False
     for key, value in options.items():
@@ -92,7 +111,8 @@ def _checked_flags(options: dict[str, Any], parser: argparse.ArgumentParser, fol
             raise UsageError(f"{key} needs a value, not {value!r}; see {_flag(key, True)} in pyqs-server --help")
         if value is False:
             continue
-        checked[key] = _path(value, folder) if folder and action.metavar in _PATH_METAVARS else value
+        is_local_path = key in SENT_OPTIONS if remote else action.metavar in _PATH_METAVARS
+        checked[key] = _path(value, folder) if is_local_path else value
         try:
             parser.parse_args([_flag(key, value)])
         except argparse.ArgumentError as error:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from pyqs.errors import Error
 from pyqs.execute.local_server import LocalServer
 from pyqs.execute.logs import STDERR, STDOUT, Logs
-from pyqs.execute.options import ServerSpec
+from pyqs.execute.options import ServerSpec, resolved
 from pyqs.execute.watching import Watcher
 from pyqs.launch.description import Node
 from pyqs.launch.fleet import Fleet
@@ -118,8 +118,14 @@ class Run:
     def _start_server(self, spec: ServerSpec) -> None:
         if self._draws_bar:
             spec = replace(spec, options=spec.options | {"no_progress": True})
-        output = [self._logs.inlet("server", stream) for stream in (STDOUT, STDERR)]
-        server = LocalServer(spec, self._logs.folder, *output, reads_input=not self._leave_terminal)
+        stdout, stderr = (self._logs.inlet("server", stream) for stream in (STDOUT, STDERR))
+        server: Server
+        if spec.place.ssh:
+            from pyqs.execute.remote_server import RemoteServer
+
+            server = RemoteServer(spec, stdout, stderr)
+        else:
+            server = LocalServer(spec, self._logs.folder, stdout, stderr, reads_input=not self._leave_terminal)
         self._server = server
 
         def follow() -> None:
@@ -135,15 +141,17 @@ class Run:
     def _start_nodes(self, address: Address, key: str | None) -> None:
         watcher = self._watcher = Watcher(address, key)
         self._closing.enter_context(recorded("execute", address.uri, key))
-        outputs = {id(node): self._logs.inlet(f"node-{name}", STDERR) for name, node in self._nodes.items()}
+        names = {id(node): f"node-{name}" for name, node in self._nodes.items()}  # two nodes may be equal
         target = Target(
             address,
             key,
             watcher.node_died,
-            watcher.has_work,
-            output=lambda node: outputs.get(id(node)),
+            lambda: watcher.has_work,
+            output=lambda node: self._logs.inlet(names[id(node)], STDERR),
             is_ours=self._server is not None,
         )
+        if any(resolved(node).slurm is not None for node in self._nodes.values()):  # only jobs are renewed for work
+            watcher.keep_has_work_fresh()
         all_lost: SimpleQueue[Error] = SimpleQueue()
         fleet = Fleet(target, all_lost.put)
         self._closing.callback(fleet.stop)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -21,13 +22,21 @@ class Watcher:
     def __init__(self, address: Address, key: str | None) -> None:
         self._address, self._key = address, key
         self.server_has_ended = False
+        self.has_work = True
 
     def node_died(self, node_id: str) -> None:
         self._ask("node_died", node_id)
 
-    def has_work(self) -> bool:
-        status = self._ask("status")
-        return status is not None and _has_work(status)
+    def keep_has_work_fresh(self) -> None:
+        """Launchers look at it while they carry their nodes' traffic, and cannot wait for an answer."""
+
+        def keep_asking() -> None:
+            while not self.server_has_ended:
+                time.sleep(_LOOK_SECONDS)
+                if status := self._ask("status"):
+                    self.has_work = _has_work(status)
+
+        threading.Thread(target=keep_asking, daemon=True).start()
 
     def has_nodes(self) -> bool:
         status = self._ask("status")

@@ -1,8 +1,11 @@
+import re
 import textwrap
 
 import pytest
 
 from tests.support import wait_until
+from tests.testbed.slurm import slurm, slurm_cluster  # noqa: F401
+from tests.testbed.sshd import bare_python, make_sshd, sshd  # noqa: F401
 
 DEFINITION = """
 import os, time
@@ -25,6 +28,10 @@ def main(server, args):
     for n in range(args.count):
         server.queue.add(pyqs.Task(square, args=[n, gate], hook=lambda server, result: print("result", *result)))
 """
+
+
+def results(text):
+    return sorted(re.findall(r"^result (.*?)\r?$", text, re.MULTILINE))
 
 
 @pytest.fixture

@@ -11,23 +11,17 @@ import psutil
 import pytest
 
 from pyqs.monitor import registry
+from pyqs.wire.keys import make_key
+from tests.execute.conftest import results
 from tests.support import BIN, ROOT, is_alive, wait_until
+from tests.testbed.sshd import free_port
 
 SERVER = "server('s', load='squares.py')\n"
 ONE_NODE = SERVER + "node('n', processes=1)\n"
 
 
-def results(text):
-    return sorted(re.findall(r"^result (.*?)\r?$", text, re.MULTILINE))
-
-
 def child(run, word):
     return next(child for child in psutil.Process(run.pid).children() if word in " ".join(child.cmdline()))
-
-
-def closed_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 def test_the_simple_example(start, tmp_path, log):
@@ -61,6 +55,13 @@ def test_a_server_runs_in_its_directory_after_its_setup(execute, write, tmp_path
     )
     run = execute("server('s', load='work/where.py', directory='work', env={'A': '$a'}, setup='export B=b', nice=3)")
     assert run.succeed() == f"{tmp_path}/lab/work $a b {min(19, os.nice(0) + 3)}\n"
+
+
+def test_nodes_get_the_key_that_the_definition_has_chosen(execute, tmp_path):
+    (tmp_path / "other.pem").write_bytes(make_key())
+    definition = tmp_path / "lab/squares.py"
+    definition.write_text(definition.read_text().replace("define_server", "define_server(key='other.pem')"))
+    assert len(results(execute(ONE_NODE).succeed())) == 3
 
 
 def test_every_process_has_a_log(execute, log):
@@ -196,7 +197,7 @@ def test_a_killed_server_ends_the_run(stuck):
 
 
 def test_a_server_and_its_nodes_can_be_started_apart(execute):
-    port = closed_port()
+    port = free_port()
     server = execute(ONE_NODE, "--no-node", "-p", port)
     wait_until(lambda: "start a node with" in server.stderr)
     execute(ONE_NODE, "--no-server", "-p", port).succeed()
@@ -204,19 +205,19 @@ def test_a_server_and_its_nodes_can_be_started_apart(execute):
 
 
 def test_nodes_alone_give_up_on_a_server_that_never_comes(execute):
-    run = execute("node('n', processes=1, patience=0.2)", "--no-server", "-p", closed_port()).wait()
+    run = execute("node('n', processes=1, patience=0.2)", "--no-server", "-p", free_port()).wait()
     assert run.status == 1
     assert "cannot reach a server" in run.stderr
 
 
-def test_a_detached_run_goes_on_and_can_be_found_and_stopped(execute, log):
+def test_a_detached_run_goes_on_and_can_be_found_and_stopped(execute, start, log):
     run = execute(ONE_NODE, "--detach", "--", "--gated")
     run.succeed()
     [record] = [record for record in registry.records() if record.kind == "execute"]
     assert f"process {record.pid}" in run.stderr
     assert os.getsid(record.pid) != run.pid
     wait_until(lambda: len(results(log("server.log"))) == 2)
-    os.kill(record.pid, signal.SIGTERM)
+    assert start("pyqs-manage", "process", "stop").succeed() == f"stopped {record.pid}\n"
     wait_until(lambda: not is_alive(record.pid))
     assert registry.records() == []
 
