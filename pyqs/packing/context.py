@@ -6,6 +6,7 @@ Many tasks share one context. A worker installs a global only when it differs fr
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import marshal
 import operator
@@ -26,57 +27,55 @@ from typing import Any, NamedTuple
 
 from cloudpickle import cloudpickle
 
-from pyqs.errors import NotPicklable
+from pyqs.errors import Error, NotPicklable
 from pyqs.packing.pickler import ATOMS, Name, Pickler
-from pyqs.packing.scripts import is_script
+from pyqs.packing.scripts import fill_class, fill_dispatcher, is_script
 from pyqs.packing.user_code import user_code
+from pyqs.packing.worlds import Entry
 from pyqs.wire import blobs
 from pyqs.wire.blobs import Blob, Cargo
 
 _WORLD = os.urandom(8).hex()  # tells this process's modules from another client's of the same name
 _MISSING = object()
+_DISPATCHER = functools.singledispatch(len).__code__
 _HEADER = ("__file__", "__package__")
+_PYTHONS_OWN = re.compile(r"__\w+__|_+\d*")  # a prompt rebinds `_` to whatever it has shown
 _UNCHANGING = (
     *(range, re.Pattern, pathlib.PurePath, enum.Enum, ModuleType, CodeType),
     *(BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType),
 )
 
 
-class Global(NamedTuple):
+class _Pickled(NamedTuple):
+    """One global, or several that hold one another and so can only be loaded together."""
+
+    names: tuple[Name, ...]
     data: bytes
-    digest: bytes  # of `data` and of the globals inside it
-    modules: list[str]  # importable ones that loading it needs
+    holds: list[Name]  # the other globals inside it, which must be loaded first
+    uses: list[Name]  # what it names
     cargo: list[Blob]
 
 
 class Context:
     def __init__(self, names: Iterable[Name]) -> None:
         self._code_version = user_code.version()
-        self.values: dict[Name, Any] = {}
+        self._values: dict[Name, Any] = {}
         self._modules: set[str] = set()
         self._scripts: dict[str, dict[str, Any]] = {}
-        self._discover(list(names))
-        self._bindings = [(vars(sys.modules[m]), name, value) for (m, name), value in self.values.items()]
-        self.values = {name: value for name, value in self.values.items() if value is not _MISSING}
+        self._owners: dict[int, tuple[Name, Any]] = {}
+        alone = self._discover(list(names))
+        pickles = [alone[group[0]] if len(group) == 1 else self._pickle(group) for group in _in_loading_order(alone)]
 
-        # One object under two names, or inside another global, must stay one object on the worker.
-        self._shared = {id(v): name for name, v in reversed(self.values.items()) if type(v) not in ATOMS}
-        self._globals: dict[Name, Global] = {}
-        self._open: set[Name] = set()
+        self._bindings = [(vars(sys.modules[m]), name, value) for (m, name), value in self._values.items()]
         self._watched: list[tuple[Any, list[Any]]] = []
-        self._mutable = [name for name, value in self.values.items() if not self._watch(value)]
-        for name in self.values:
-            self._record(name)
+        self._mutable = [p for p in pickles if not all(self._watch(self._values[name]) for name in p.names)]
 
         self.units = user_code.needed_by(sorted(self._modules))
-        entries = [
-            (*name, entry.data, entry.digest, any(m.partition(".")[0] in self.units for m in entry.modules))
-            for name, entry in self._globals.items()
-        ]
         units = {top: blob.id for top, blob in self.units.items()}
-        inner = Cargo.of([*self.units.values(), *(part for entry in self._globals.values() for part in entry.cargo)])
-        blob = blobs.capture(marshal.dumps((_WORLD, units, self._scripts, entries, inner.refs), 2))
-        self.cargo = Cargo.of([blob, *inner.blobs])
+        absent = [name for name in self._values if name not in alone]
+        inner = Cargo.of([*self.units.values(), *(part for pickled in pickles for part in pickled.cargo)])
+        contents = _WORLD, units, self._scripts, self._entries(pickles), absent, inner.refs
+        self.cargo = Cargo.of([blobs.capture(marshal.dumps(contents, 2)), *inner.blobs])
 
     def is_current(self) -> bool:
         """Whether a new context for the same names would come out the same. This runs for every task."""
@@ -89,69 +88,75 @@ class Context:
             now = _parts(definition)
             if len(now) != len(parts) or not all(map(operator.is_, now, parts)):
                 return False
-        return not self._mutable or all(self._dump(name).data == self._globals[name].data for name in self._mutable)
+        return not self._mutable or all(self._pickle(before.names).data == before.data for before in self._mutable)
 
-    def _discover(self, pending: list[Name]) -> None:
+    def _discover(self, pending: list[Name]) -> dict[Name, _Pickled]:
+        found = {}
         for module, qualname in pending:
             home = sys.modules.get(module)
             if not is_script(home):
                 self._modules.add(module)
                 continue
-            namespace = vars(home)
-            self._scripts[module] = {k: namespace[k] for k in _HEADER if isinstance(namespace.get(k), str)}
+            if module not in self._scripts:
+                self._meet_script(module, dict(vars(home)))
             name = (module, qualname.partition(".")[0])
-            if name[1] and name not in self.values:
-                value = self.values[name] = namespace.get(name[1], _MISSING)
-                if value is not _MISSING and type(value) not in ATOMS:
-                    pickler = _DefinitionPickler(value)
-                    pickler.parcel_of(name)
-                    pending += pickler.names
+            if name[1] and name not in self._values:
+                self._values[name] = vars(home).get(name[1], _MISSING)
+                if self._values[name] is not _MISSING:
+                    found[name] = self._pickle((name,))
+                    pending += found[name].holds + found[name].uses
+        return found
 
-    def _record(self, name: Name) -> Global:
-        if name not in self._globals:
-            self._globals[name] = self._dump(name)  # after those inside it, which is the order to load them in
-        return self._globals[name]
+    def _meet_script(self, module: str, namespace: dict[str, Any]) -> None:
+        header = self._scripts[module] = {k: namespace[k] for k in _HEADER if isinstance(namespace.get(k), str)}
+        if header.get("__package__"):  # for relative imports
+            self._modules.add(header["__package__"])
+        # One object under two names, or inside another global, must stay one object on the worker. It belongs
+        # to its first name even if this task does not use that, or it would differ from one context to the next.
+        for name, value in namespace.items():
+            if not _is_constant(value) and not _PYTHONS_OWN.fullmatch(name):
+                self._owners.setdefault(id(value), ((module, name), value))
 
-    def _dump(self, name: Name) -> Global:
-        self._open.add(name)
-        pickler = _GlobalPickler(name, self)
+    def _pickle(self, names: tuple[Name, ...]) -> _Pickled:
+        values = [self._values[name] for name in names]
+        pickler = _GlobalPickler(names, self._owners)
         try:
-            data = pickler.parcel_of(name)
-        finally:
-            self._open.discard(name)
-        inside = [self._globals[other] for other in pickler.inside]
-        digest = hashlib.sha256(b"".join([data, *(entry.digest for entry in inside)])).digest()
-        modules = [module for module, _ in pickler.names] + [m for entry in inside for m in entry.modules]
-        return Global(data, digest, list(set(modules)), pickler.cargo)
+            data = pickler.parcel(values)
+        except Error:
+            raise
+        except Exception as error:
+            raise NotPicklable(
+                f"the task uses the global {names[0][1]!r}, a {type(values[0]).__name__}, which cannot be "
+                f"pickled ({error}); make it inside the task or in an initializer"
+            ) from None
+        return _Pickled(names, data, pickler.holds, pickler.names, pickler.cargo)
 
-    def reference(self, obj: object, holder: Name) -> Name | None:
-        """The other global that `obj` is, unless that one would need `holder` to be loaded first."""
-        name = self._shared.get(id(obj))
-        if name is None or name in self._open:
-            return None
-        if holder in self._globals:  # pickled again, to compare: cycles must be broken where they were before
-            order = list(self._globals)
-            return name if order.index(name) < order.index(holder) else None
-        self._record(name)
-        return name
+    def _entries(self, pickles: list[_Pickled]) -> list[Entry]:
+        entries: dict[Name, Entry] = {}
+        for names, data, holds, uses, _ in pickles:
+            held = [entries[name] for name in dict.fromkeys(holds)]
+            digest = hashlib.sha256(b"".join([data, *(entry[2] for entry in held)])).digest()
+            has_users_code = any(m.partition(".")[0] in self.units for m, _ in uses) or any(e[3] for e in held)
+            entries |= dict.fromkeys(names, (names, data, digest, has_users_code))
+        return [entries[pickled.names[0]] for pickled in pickles]
 
     def _watch(self, value: Any, depth: int = 0) -> bool:
         """Whether a look at its functions' and classes' parts will show any change, with no pickling."""
         kind = type(value)
-        if kind in ATOMS or isinstance(value, _UNCHANGING) or kind is object:
+        if kind is object or _is_constant(value):
             return True
-        if depth and id(value) in self._shared:
+        if depth and id(value) in self._owners:
             return True  # it is watched under its own name
         if kind in (tuple, frozenset):
             return all(self._watch(item, depth + 1) for item in value)
         if kind in (staticmethod, classmethod):
             return self._watch(value.__func__, depth + 1)
+        if kind is functools.cached_property:
+            return self._watch(value.func, depth + 1)
         if kind is property:
             return self._watch((value.fget, value.fset, value.fdel), depth + 1)
-        if not (kind is FunctionType or isinstance(value, type)):
+        if not issubclass(kind, FunctionType | type):
             return kind.__name__ in ("_abc_data", "_tuplegetter", "_lru_cache_wrapper", "ufunc")
-        if not is_script(sys.modules.get(value.__module__)) and "<" not in value.__qualname__:
-            return True
         if any(value is watched for watched, _ in self._watched):
             return True
         if not depth or kind is not FunctionType or value.__closure__:
@@ -169,6 +174,26 @@ class Context:
         )
 
 
+def _is_constant(value: Any) -> bool:
+    """Whether it cannot change, or the worker has it by importing."""
+    kind = type(value)  # `isinstance` would ask a proxy for its class, which may run anything
+    if issubclass(kind, FunctionType | type):
+        return not is_script(sys.modules.get(value.__module__)) and "<" not in value.__qualname__
+    return kind in ATOMS or issubclass(kind, _UNCHANGING) or (kind is tuple and not value)
+
+
+def _in_loading_order(pickles: dict[Name, _Pickled]) -> list[tuple[Name, ...]]:
+    """The globals in groups, each after those that it holds. A cycle of globals is one group."""
+    reach: dict[Name, set[Name]] = {}
+    for name in pickles:
+        reach[name], pending = {name}, [name]
+        for holder in pending:
+            pending += (new := set(pickles[holder].holds) - reach[name])
+            reach[name] |= new
+    order = sorted(reach, key=lambda name: (len(reach[name]), name))
+    return list(dict.fromkeys(tuple(sorted(other for other in reach[name] if name in reach[other])) for name in order))
+
+
 def _parts(definition: Any) -> list[Any]:
     if type(definition) is not FunctionType:
         return list(vars(definition).values())
@@ -180,50 +205,40 @@ def _parts(definition: Any) -> list[Any]:
     return parts
 
 
-class _DefinitionPickler(Pickler):
-    """Pickles one global. If that is a script's function or class, its name alone will not do."""
+class _GlobalPickler(Pickler):
+    """Pickles globals by value, with references in place of the other globals that they hold."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, names: tuple[Name, ...], owners: dict[int, tuple[Name, Any]]) -> None:
+        self._own_names, self._owners = names, owners
+        self.holds: list[Name] = []
         super().__init__()
-        self._value = value
 
-    def parcel_of(self, name: Name) -> bytes:
-        try:
-            return self.parcel(self._value)
-        except Exception as error:
-            raise NotPicklable(
-                f"the task uses the global {name[1]!r}, a {type(self._value).__name__}, which cannot be "
-                f"pickled ({error}); make it inside the task or in an initializer"
-            ) from None
+    def persistent_id(self, obj: object) -> Name | None:
+        owner = self._owners.get(id(obj))
+        if owner is None or owner[0] in self._own_names:
+            return None
+        self.holds.append(owner[0])
+        return owner[0]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is functools.cached_property:  # it holds a lock, before Python 3.12
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+        return super().reducer_override(obj)
 
     def has_name(self, obj: Any) -> bool:
         if not super().has_name(obj):
             return False
-        if is_script(sys.modules[obj.__module__]):
-            self.names.append((obj.__module__, obj.__qualname__))
-            return self._may_name(getattr(sys.modules[obj.__module__], obj.__qualname__.partition(".")[0]))
-        return True
+        home = sys.modules[obj.__module__]
+        return not is_script(home) or self.persistent_id(getattr(home, obj.__qualname__.partition(".")[0])) is not None
 
-    def _may_name(self, outermost: object) -> bool:
-        return outermost is not self._value
+    def by_value(self, obj: Any) -> Any:
+        if type(obj) is FunctionType and obj.__code__ is _DISPATCHER:  # its cache holds weak references
+            registry = dict(vars(obj)["registry"])
+            return functools.singledispatch, (registry[object],), registry, None, None, fill_dispatcher
+        reduced = super().by_value(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and reduced[-1] is fill_class:
+            reduced[2][0].pop("__slotnames__", None)  # pickling an instance adds it, which is no change to send
+        return reduced
 
     def _reduce_sentinel(self, obj: object) -> Any:
         return NotImplemented
-
-
-class _GlobalPickler(_DefinitionPickler):
-    """Pickles one global, with references in place of the other globals that it holds."""
-
-    def __init__(self, name: Name, context: Context) -> None:
-        self._name, self._context = name, context
-        self.inside: list[Name] = []
-        super().__init__(context.values[name])
-
-    def persistent_id(self, obj: object) -> str | None:
-        if type(obj) in ATOMS or not (name := self._context.reference(obj, self._name)):
-            return None
-        self.inside.append(name)
-        return " ".join(name)
-
-    def _may_name(self, outermost: object) -> bool:
-        return self.persistent_id(outermost) is not None

@@ -60,3 +60,8 @@ def fill_class(cls: type, state: Any) -> None:
 
 def make_cached(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
     return lru_cache(maxsize, typed)(function)
+
+
+def fill_dispatcher(dispatcher: Any, registry: dict[type, Callable[..., Any]]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)

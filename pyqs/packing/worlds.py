@@ -11,15 +11,26 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyqs.packing import parcel
 from pyqs.packing.parcel import Fetch
+from pyqs.packing.pickler import Name
 
 _WORLDS_KEPT = 16
 
 importing = 0
 """How many of the user's modules this worker is in the middle of importing."""
+
+
+Entry = tuple[tuple[Name, ...], bytes, bytes, bool]
+"""In a context: (globals, the parcel of their values, a digest of it and of all it holds, has_users_code)."""
+
+
+class _Sent(NamedTuple):
+    value: Any
+    digest: bytes
+    has_users_code: bool
 
 
 class Worlds:
@@ -37,7 +48,7 @@ class Worlds:
         if context_id == self.context_id:
             return
         self.context_id = ""
-        name, units, scripts, entries, refs = marshal.loads(self.fetch(context_id).view)
+        name, units, scripts, entries, absent, refs = marshal.loads(self.fetch(context_id).view)
         world = self._worlds[name] = self._worlds.pop(name, None) or _World()
         if len(self._worlds) > _WORLDS_KEPT:
             self._worlds.popitem(last=False)
@@ -48,12 +59,13 @@ class Worlds:
             world.arrive()
         world.install_units(units, self.fetch)
         world.install_globals(scripts, entries, self.fetch)
+        world.remove_globals(absent)
         self.context_id, self.refs = context_id, (context_id, *refs)
 
     def borrow(self, context_id: str) -> None:
         """Add what another context has and the running task's lacks, and change nothing that is there."""
         if self._current and context_id != self.context_id:
-            _, units, scripts, entries, _ = marshal.loads(self.fetch(context_id).view)
+            _, units, scripts, entries, _, _ = marshal.loads(self.fetch(context_id).view)
             self._current.install_missing(units, scripts, entries, self.fetch)
 
 
@@ -64,7 +76,7 @@ class _World:
         self._units: dict[str, str] = {}
         self._sources: dict[str, tuple[str, bytes]] = {}
         self._scripts: dict[str, ModuleType] = {}
-        self._installed: dict[tuple[str, str], tuple[bytes, bool]] = {}
+        self._installed: dict[Name, _Sent] = {}
         self._put_away: dict[str, ModuleType] = {}
 
     def arrive(self) -> None:
@@ -81,7 +93,7 @@ class _World:
         if any(self._units.get(top, blob_id) != blob_id for top, blob_id in units.items()):
             # Any of them may hold on to the one that was reloaded, so all are imported afresh.
             _forget_modules(self._units)
-            self._installed = {name: sent for name, sent in self._installed.items() if not sent[1]}
+            self._installed = {name: sent for name, sent in self._installed.items() if not sent.has_users_code}
         for top, blob_id in units.items():
             if self._units.get(top) != blob_id:
                 sources = marshal.loads(fetch(blob_id).view)
@@ -90,21 +102,32 @@ class _World:
                 self._sources = {n: s for n, s in self._sources.items() if n.partition(".")[0] != top} | sources
                 self._units[top] = blob_id
 
-    def install_globals(self, scripts: dict[str, Any], entries: list[tuple[Any, ...]], fetch: Fetch) -> None:
+    def install_globals(self, scripts: dict[str, Any], entries: list[Entry], fetch: Fetch) -> None:
         for name, header in scripts.items():
             if name not in self._scripts:
                 module = sys.modules[name] = self._scripts[name] = ModuleType(name)
                 vars(module).update(header, __pyqs_script__=True)
-        for script, name, data, digest, holds_users_modules in entries:
-            if self._installed.get((script, name), [None])[0] != digest:
-                setattr(self._scripts[script], name, parcel.load(data, fetch, _load_global))
-                self._installed[script, name] = digest, holds_users_modules
+        for names, data, digest, has_users_code in entries:
+            known = [self._installed.get(name) for name in names]
+            if not all(sent and sent.digest == digest for sent in known):
+                for name, value in zip(names, parcel.load(data, fetch, self._load), strict=True):
+                    setattr(self._scripts[name[0]], name[1], value)
+                    self._installed[name] = _Sent(value, digest, has_users_code)
+
+    def remove_globals(self, names: list[Name]) -> None:
+        """Those that the owner has deleted. One that only this worker has made stays."""
+        for name in names:
+            if self._installed.pop(name, None):
+                vars(self._scripts[name[0]]).pop(name[1], None)
 
     def install_missing(
-        self, units: dict[str, str], scripts: dict[str, Any], entries: list[tuple[Any, ...]], fetch: Fetch
+        self, units: dict[str, str], scripts: dict[str, Any], entries: list[Entry], fetch: Fetch
     ) -> None:
         self.install_units({top: blob_id for top, blob_id in units.items() if top not in self._units}, fetch)
-        self.install_globals(scripts, [entry for entry in entries if entry[:2] not in self._installed], fetch)
+        self.install_globals(scripts, [entry for entry in entries if entry[0][0] not in self._installed], fetch)
+
+    def _load(self, data: bytes, **options: Any) -> Any:
+        return _GlobalUnpickler(io.BytesIO(data), self._installed, **options).load()
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name not in self._sources:
@@ -141,13 +164,12 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 
 class _GlobalUnpickler(pickle.Unpickler):
-    def persistent_load(self, reference: str) -> Any:
-        script, name = reference.rsplit(" ", 1)
-        return getattr(sys.modules[script], name)
+    def __init__(self, file: io.BytesIO, installed: dict[Name, _Sent], **options: Any) -> None:
+        super().__init__(file, **options)
+        self._installed = installed
 
-
-def _load_global(data: bytes, **options: Any) -> Any:
-    return _GlobalUnpickler(io.BytesIO(data), **options).load()
+    def persistent_load(self, name: Name) -> Any:
+        return self._installed[name].value  # a task may have bound the name to something else since
 
 
 def _forget_modules(tops: Any) -> dict[str, ModuleType]:
