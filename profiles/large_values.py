@@ -55,6 +55,7 @@ def executor_pool(executor):
 @contextlib.contextmanager
 def ray_pool():
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_AUTH_TOKEN", os.urandom(32).hex())  # or Ray saves one in the home directory
     import ray
 
     ray.init(

@@ -6,21 +6,19 @@ NumPy's own way keeps a read-only array read-only, and copies strided and dateti
 import sys
 from typing import Any
 
-from pyqs.packing.parcel import ParcelWriter
+from pyqs.packing import parcel
 
 
-def is_array(kind: type) -> bool:
+def reduce(array: Any) -> Any:
     """Subclasses have their own state, and their own way to pickle it."""
-    return kind is getattr(sys.modules.get("numpy"), "ndarray", None)
-
-
-def reduce(array: Any, writer: ParcelWriter) -> Any:
+    if type(array) is not getattr(sys.modules.get("numpy"), "ndarray", None):
+        return NotImplemented
     dtype = array.dtype
     if dtype.hasobject or dtype.kind not in "biufcmMSUV":
         return NotImplemented
     if not array.nbytes:
         return type(array), (array.shape, dtype)
     order = "F" if array.flags.fnc else "C"
-    data = writer.writable(array.ravel(order).view("u1").data)
+    data = parcel.writable(array.ravel(order).view("u1").data)
     is_number = dtype.isbuiltin == 1 and dtype.kind in "biufc"  # a letter is much quicker to pickle
     return type(array), (array.shape, dtype.char if is_number else dtype, data, 0, None, order)

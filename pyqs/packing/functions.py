@@ -6,7 +6,7 @@ A loop that submits a lambda makes a new function each time, from the same code.
 import functools
 import marshal
 import sys
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -69,6 +69,11 @@ def state_of(function: FunctionType, code: Code, *, with_globals: bool) -> tuple
         "__globals__": used if with_globals else {},
         "_cloudpickle_submodules": code.submodules([*used.values(), *cells]),
     }
+
+
+def bind(function: Any, instance: object) -> MethodType:
+    """`MethodType` itself has no name to be pickled by."""
+    return MethodType(function, instance)
 
 
 @functools.lru_cache(_CODES_KEPT)

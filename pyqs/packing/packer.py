@@ -1,6 +1,5 @@
 """Packing calls for workers."""
 
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -31,7 +30,7 @@ class _CallPickler(Pickler):
         self.names, self.inputs = [], []
         self._writer.expects_little = False
         for part in long_parts:
-            pickle.Pickler.dump(self, part)
+            self.dump(part)
             self._writer.run_on()
         data = self.parcel(call)
         self._writer.expects_little = True
@@ -55,7 +54,7 @@ class _CallPickler(Pickler):
 
     def _is_long(self, value: object) -> bool:
         try:
-            pickle.Pickler.dump(self, value)
+            self.dump(value)
         except TooLong:
             return True
         finally:

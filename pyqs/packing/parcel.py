@@ -32,7 +32,6 @@ class ParcelWriter:
         self._make_blob = make_blob
         self._stretches: list[bytes] = []
         self._buffers: list[memoryview] = []
-        self._stood_for: memoryview | None = None
 
     def write(self, chunk: bytes) -> None:
         if len(chunk) >= LARGE:
@@ -46,19 +45,14 @@ class ParcelWriter:
         self._chunks.append(chunk)
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        view = self._stood_for if buffer.raw().obj is _STAND_IN else buffer.raw()
-        if view is None or len(view) < LARGE:
+        view = buffer.raw()
+        if isinstance(view.obj, _StandIn):
+            view = view.obj.view
+        if len(view) < LARGE:
             return True
         self._is_large = True
         self._buffers.append(view)
         return False
-
-    def writable(self, view: memoryview) -> object:
-        """The next buffer to pickle, such that it arrives writable. Pickle would keep a read-only one so."""
-        if len(view) < LARGE:
-            return bytearray(view)
-        self._stood_for = view
-        return pickle.PickleBuffer(_STAND_IN)
 
     def _cut(self) -> None:
         self._stretches.append(b"".join(self._chunks))
@@ -73,7 +67,7 @@ class ParcelWriter:
     def seal(self, cargo: list[Blob]) -> bytes:
         """The parcel of what has been written. The blobs that it needs are added to `cargo`."""
         if not self._is_large:
-            return self._chunks.pop()  # pickle writes a short one all at once
+            return self._chunks.pop()  # pickle writes nothing until it has `LARGE` bytes, or has finished
         self._cut()
 
         def ship(data: memoryview) -> str:
@@ -89,10 +83,20 @@ class ParcelWriter:
         self._chunks.clear()
         self._stretches.clear()
         self._buffers.clear()
-        self._is_large, self._stood_for = False, None
+        self._is_large = False
 
 
-_STAND_IN = bytearray(1)
+class _StandIn(bytearray):
+    view: memoryview
+
+
+def writable(view: memoryview) -> object:
+    """What to pickle for a buffer that is to arrive writable. Pickle would keep a read-only one so."""
+    if len(view) < LARGE:
+        return bytearray(view)
+    stand_in = _StandIn(1)
+    stand_in.view = view
+    return pickle.PickleBuffer(stand_in)
 
 
 def _announces(chunk: bytes, size: int) -> bool:
@@ -113,18 +117,19 @@ def load(parcel: bytes, fetch: Fetch = blobs.find, loads: Callable[..., Any] = p
     _at_hand = [blobs.recall(part) for part in (*body, *buffer_ids) if isinstance(part, str)]
     stretches = [fetch(part).view if isinstance(part, str) else memoryview(part) for part in body]
     buffers = [fetch(blob_id).private() for blob_id in buffer_ids]
-    if loads is pickle.loads and len(stretches) > 1:
+    if loads is pickle.loads:
         return pickle.load(_Reader(stretches), buffers=buffers)
-    return loads(b"".join(stretches) if len(stretches) > 1 else stretches[0], buffers=buffers)
+    return loads(b"".join(stretches), buffers=buffers)
 
 
 class _Reader:
-    """Stretches as one file, so that a long `bytes` is copied only into its place."""
+    """Stretches as one file. A long `bytes` is copied only into its place, and other threads run between reads."""
 
     def __init__(self, stretches: list[memoryview]) -> None:
         self._stretches = deque(filter(None, stretches))
 
     def readinto(self, target: memoryview) -> int:
+        memory.prefer_huge_pages(target)
         filled = 0
         while filled < len(target) and self._stretches:
             part = self._next(len(target) - filled)

@@ -6,7 +6,7 @@ import sys
 import typing
 from collections.abc import Callable
 from concurrent.futures import Future
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -31,6 +31,8 @@ _NAMED = frozenset({FunctionType, _CACHED, typing.NewType})
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Reusable, by one thread at a time. What `parcel` meets adds to `names`, `cargo` and `inputs`."""
 
+    dump = pickle.Pickler.dump  # cloudpickle's wrapper only rewords an error
+
     def __init__(self, make_blob: Callable[[memoryview], Blob] = likeness.blob_like) -> None:
         self._writer = ParcelWriter(make_blob)
         super().__init__(self._writer, pickle.HIGHEST_PROTOCOL, self._writer.keep_in_band)
@@ -40,7 +42,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def parcel(self, value: object) -> bytes:
         try:
-            pickle.Pickler.dump(self, value)
+            self.dump(value)
             return self._writer.seal(self.cargo)
         except BaseException:
             self._writer.reset()
@@ -53,18 +55,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind in _NAMED or isinstance(obj, type):
             return self.by_name(obj) if self.has_name(obj) else self.by_value(obj)
+        if kind is BuiltinFunctionType:
+            return NotImplemented
+        if kind is MethodType:
+            return functions.bind, (obj.__func__, obj.__self__)
         if kind is object:
             return self._reduce_sentinel(obj)
         if isinstance(obj, _SPECIAL):
             return self._reduce_special(obj)
-        return arrays.reduce(obj, self._writer) if arrays.is_array(kind) else NotImplemented
+        return arrays.reduce(obj) if kind.__name__ == "ndarray" else NotImplemented
 
     def has_name(self, obj: Any) -> bool:
         """Whether the other side can find it under the name that it has here."""
-        found = module = sys.modules.get(obj.__module__)
-        for part in obj.__qualname__.split("."):
-            found = getattr(found, part, None)
-        if found is not obj:
+        module, name = sys.modules.get(obj.__module__), obj.__qualname__
+        if (_nested(module, name) if "." in name else getattr(module, name, None)) is not obj:
             return False
         return not (cloudpickle._PICKLE_BY_VALUE_MODULES and cloudpickle._is_registered_pickle_by_value(module))
 
@@ -124,6 +128,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 _SPECIAL = (BaseException, ModuleType, Future)
+
+
+def _nested(found: object, qualname: str) -> object:
+    for part in qualname.split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 class ResultPickler(Pickler):

@@ -70,9 +70,9 @@ def _shared_copy(blob_id: str, data: memoryview, *, urgent: bool = False) -> Seg
     return None
 
 
-def adopt(blob_id: str, path: str) -> Blob | None:
+def adopt(blob_id: str, path: str | None) -> Blob | None:
     """The blob that another process of this host has at `path`, if it can be had quickly."""
-    if segment := Segment.open(path, blob_id):
+    if path and (segment := Segment.open(path, blob_id)):
         if segment.size > WORTH_MAPPING and pool.make_room(segment.size):
             with contextlib.suppress(OSError):
                 return Blob(blob_id, segment.view(), segment)

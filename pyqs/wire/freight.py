@@ -25,6 +25,7 @@ Caller = Callable[..., Any]
 """`Channel.call`, or something like it."""
 
 _PIECE = 1024 * 1024
+_WORTH_A_CALL = 256 * 1024  # up to this size, a copy for each worker is quicker than asking twice
 _CACHE_BYTES = 64 * 1024 * 1024
 _CACHE_BLOBS = 1024
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
@@ -43,20 +44,16 @@ def upload(call: Caller, cargo: Iterable[Blob]) -> None:
 
 
 def download(call: Caller, blob_id: str) -> Blob:
-    return blobs.recall(blob_id) or _download(call, blob_id, None)[0]
+    if blob := blobs.recall(blob_id):
+        return blob
+    size, path, start = call("locate_blob", blob_id, os.getpid())
+    return blobs.adopt(blob_id, path) or _in_pieces(call, _Arrival(blob_id, size), start)
 
 
-def _download(call: Caller, blob_id: str, folder: str | None) -> tuple[Blob, str | None]:
-    """The blob, and the server's path to it if we are neighbours."""
-    size, piece = call("get_blob", blob_id, 0, os.getpid())
-    if isinstance(piece, str):
-        if blob := blobs.adopt(blob_id, piece):
-            return blob, piece
-        piece = call("get_blob", blob_id, 0, None)[1]
-    arrival = _Arrival(blob_id, size, folder)
+def _in_pieces(call: Caller, arrival: "_Arrival", piece: bytes) -> Blob:
     while not (blob := arrival.add(piece)):
-        piece = call("get_blob", blob_id, arrival.received, None)[1]
-    return blob, None
+        piece = call("get_blob", arrival.id, arrival.received)
+    return blob
 
 
 def _travelling(blob: Blob) -> Blob:
@@ -68,8 +65,8 @@ def _travelling(blob: Blob) -> Blob:
 class _Arrival:
     """A blob that comes in pieces: into a segment if one can be had, for others on this host to share."""
 
-    def __init__(self, blob_id: str, size: int, folder: str | None) -> None:
-        self._id, self._size, self._folder = blob_id, size, folder
+    def __init__(self, blob_id: str, size: int, folder: str | None = None) -> None:
+        self.id, self._size, self._folder = blob_id, size, folder
         self.received = 0
         self._segment: Segment | None = None
         if size >= LARGE and (has_memfd() or folder):
@@ -83,13 +80,13 @@ class _Arrival:
         self.received += len(piece)
         if not segment:
             self._own[offset : self.received] = piece
-            return blobs.known.get(self._id) or Blob(self._id, self._own) if self.received == self._size else None
+            return blobs.known.get(self.id) or Blob(self.id, self._own) if self.received == self._size else None
         with _naming("shared memory" if has_memfd() else f"the scratch folder {self._folder}"):
             segment.write(offset, memoryview(piece))
             if self.received < self._size:
                 return None
-            segment.label(self._id, self._size)
-        return blobs.known.get(self._id) or _travelling(Blob(self._id, pool.keep(segment), segment))
+            segment.label(self.id, self._size)
+        return blobs.known.get(self.id) or _travelling(Blob(self.id, pool.keep(segment), segment))
 
 
 @contextlib.contextmanager
@@ -118,16 +115,13 @@ class BlobCache:
         self._bytes = 0
         self._server_paths: OrderedDict[str, str] = OrderedDict()  # holding these blobs would tie up spares
         self._noted: set[str] = set()
-        self._is_neighbour = False
 
     def fetch(self, blob_id: str) -> Blob:
         if blob := self._copies.get(blob_id):
             self._copies.move_to_end(blob_id)
             return blob
         path = self._server_paths.get(blob_id)
-        blob = blobs.recall(blob_id) or (blobs.adopt(blob_id, path) if path else None)
-        if not blob:
-            blob = self._from_server(blob_id) if self._is_neighbour else self._once_per_node(blob_id)
+        blob = blobs.recall(blob_id) or blobs.adopt(blob_id, path) or self._from_server(blob_id)
         # A copy that is cheap to get again is kept from its second use on: most have only one.
         if not blob.segment and (path or blob_id not in self._server_paths):
             self._keep_copy(blob)
@@ -141,15 +135,17 @@ class BlobCache:
         self._bytes += len(blob.view)
 
     def _from_server(self, blob_id: str) -> Blob:
-        blob, path = _download(self._call, blob_id, self._scratch)
-        if path:
-            self._is_neighbour = True
+        size, path, start = self._call("locate_blob", blob_id, os.getpid())
+        if blob := blobs.adopt(blob_id, path):
             self._server_paths[blob_id] = path
             if len(self._server_paths) > _CACHE_BLOBS:
                 self._server_paths.popitem(last=False)
-        return blob
+            return blob
+        if start:
+            return _in_pieces(self._call, _Arrival(blob_id, size), start)
+        return self._once_per_node(blob_id, size)
 
-    def _once_per_node(self, blob_id: str) -> Blob:
+    def _once_per_node(self, blob_id: str, size: int) -> Blob:
         self._remove_stale_notes()
         self._noted.add(blob_id)
         with _naming(f"the scratch folder {self._scratch}"), open(self._note(blob_id), "a+") as note:
@@ -159,8 +155,8 @@ class BlobCache:
                     return Blob(blob_id, segment.read())
                 blob = Blob(blob_id, pool.keep(segment), segment)
             else:
-                blob = self._from_server(blob_id)
-            if blob.segment and not self._is_neighbour:
+                blob = _in_pieces(self._call, _Arrival(blob_id, size, self._scratch), b"")
+            if blob.segment:
                 print(blob.segment.path, file=note)
             return blob
 
@@ -186,7 +182,7 @@ class FreightDesk:
 
     def __init__(self, methods: Methods) -> None:
         self._neighbours: weakref.WeakKeyDictionary[Connection, bool] = weakref.WeakKeyDictionary()
-        methods.offer(self.offer_blobs, self.put_blob, self.get_blob)
+        methods.offer(self.offer_blobs, self.put_blob, self.locate_blob, self.get_blob)
 
     def offer_blobs(self, call: Call, paths: dict[str, str | None], pid: int) -> list[str]:
         """Answers with the ids of those that must come in pieces."""
@@ -202,17 +198,21 @@ class FreightDesk:
         assert call.connection
         uploads = call.connection.uploads
         if offset == 0:
-            uploads[blob_id] = _Arrival(blob_id, size, None)
+            uploads[blob_id] = _Arrival(blob_id, size)
         if blob := uploads[blob_id].add(piece):
             uploads[blob_id] = blob
 
-    def get_blob(self, call: Call, blob_id: str, offset: int, pid: int | None) -> tuple[int, memoryview | str]:
-        """Answers with its size and a piece; or, for a neighbour that gives its `pid`, with a path."""
+    def locate_blob(self, call: Call, blob_id: str, pid: int) -> tuple[int, str | None, bytes | memoryview]:
+        """(its size, its path if the caller is a neighbour, its contents if they are short)."""
         assert call.connection
         blob = blobs.find(blob_id)
-        if pid and len(blob.view) >= LARGE and self._is_neighbour(call.connection, pid) and (path := blob.path()):
-            return len(blob.view), path
-        return len(blob.view), _travelling(blob).view[offset : offset + _PIECE]
+        size = len(blob.view)
+        if size >= LARGE and self._is_neighbour(call.connection, pid) and (path := blob.path()):
+            return size, path, b""
+        return size, None, _travelling(blob).view if size <= _WORTH_A_CALL else b""
+
+    def get_blob(self, call: Call, blob_id: str, offset: int) -> memoryview:
+        return _travelling(blobs.find(blob_id)).view[offset : offset + _PIECE]
 
     def _is_neighbour(self, connection: Connection, pid: int) -> bool:
         if connection not in self._neighbours:

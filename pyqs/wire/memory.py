@@ -1,6 +1,5 @@
 """Copying and comparing large buffers without the GIL, which the server's thread needs meanwhile."""
 
-import contextlib
 import functools
 import mmap
 from typing import Any
@@ -20,9 +19,16 @@ def allocate(size: int) -> memoryview:
         pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
     except (MemoryError, OSError):
         raise Error(f"memory is full: there is no room for a value of {size:,} bytes; send it in parts") from None
-    with contextlib.suppress(AttributeError, OSError):  # small pages take five times as long to fill
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(memoryview(pages))
     return memoryview(pages)[:size]
+
+
+def prefer_huge_pages(fresh: memoryview) -> None:
+    """For memory that is about to be filled, which takes five times as long in small pages."""
+    if len(fresh) >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = _address(fresh)
+        skipped = -start % mmap.PAGESIZE
+        _c().madvise(start + skipped, len(fresh) - skipped, mmap.MADV_HUGEPAGE)
 
 
 def duplicate(view: memoryview) -> memoryview:
@@ -47,9 +53,9 @@ def equal(one: memoryview, other: memoryview) -> bool:
     return len(one) == len(other) and not _c().memcmp(_address(one), _address(other), len(one))
 
 
-def map_in(pages: mmap.mmap, size: int) -> None:
-    """Enter a file's pages in the page table all at once, which is quicker than a fault for each."""
-    _c().madvise(_address(memoryview(pages)), size, _POPULATE_READ)
+def map_in(mapped: memoryview) -> None:
+    """Enter a memfd's pages in the page table all at once, which is quicker than a fault for each."""
+    _c().madvise(_address(mapped), len(mapped), _POPULATE_READ)
 
 
 def _address(view: memoryview) -> int:

@@ -14,7 +14,6 @@ import mmap
 import os
 import resource
 import struct
-import tempfile
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +58,8 @@ class Segment:
         if has_memfd():
             segment = cls(os.memfd_create(_NAME), None)
         else:
+            import tempfile
+
             segment = cls(*tempfile.mkstemp(dir=folder))
             weakref.finalize(segment, _remove, segment.path, os.getpid())
         os.ftruncate(segment._fd, _START + capacity)
@@ -106,9 +107,10 @@ class Segment:
                 written = os.pwrite(self._fd, data, _START + offset)
                 offset, data = offset + written, data[written:]
             return
-        if self._fillings == 1 and not offset:
-            memory.map_in(self._pages, self.size)
-        memory.copy(memoryview(self._pages)[offset:], data)
+        target = memoryview(self._pages)[offset : offset + len(data)]
+        if self._fillings == 1:
+            memory.map_in(target)
+        memory.copy(target, data)
 
     def label(self, blob_id: str, size: int) -> None:
         """It is full, and others may open it."""
