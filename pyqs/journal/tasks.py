@@ -5,6 +5,7 @@ import json
 import os
 import sqlite3
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,7 +49,7 @@ class TaskJournal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._database = open_database(path, _SCHEMA, FORMAT)
-        self._results: dict[bytes, int | list[int]] = {}  # by key, the rows that no task has claimed yet
+        self._results: dict[bytes, int | deque[int]] = {}  # by key, the rows that no task has claimed yet
         self._failures: dict[bytes, int] = {}
         self._noted_files: set[str] = set()
 
@@ -127,10 +128,10 @@ class TaskJournal:
         with self._transaction() as database:
             for key in keys:
                 rows = self._results.pop(key, None) if key else None
-                if key and isinstance(rows, list):
+                if key and isinstance(rows, deque):
                     if len(rows) > 1:
                         self._results[key] = rows
-                    rows = rows.pop()
+                    rows = rows.popleft()  # the oldest is the one that hooks have seen
                 found.append(self._payload(rows) if isinstance(rows, int) else None)
                 if rows is None and key and key in self._failures:  # it runs again, and that outcome will stand
                     database.execute("DELETE FROM outcomes WHERE rowid = ?", [self._failures.pop(key)])
@@ -176,10 +177,10 @@ class TaskJournal:
 
     def _index(self, key: bytes, rowid: int) -> None:
         earlier = self._results.setdefault(key, rowid)
-        if isinstance(earlier, list):
+        if isinstance(earlier, deque):
             earlier.append(rowid)
         elif earlier != rowid:
-            self._results[key] = [earlier, rowid]
+            self._results[key] = deque([earlier, rowid])
 
     def _store(self, blob: Blob) -> None:
         if not self._database.execute("SELECT 1 FROM blobs WHERE id = ?", [blob.id]).fetchone():
