@@ -14,10 +14,9 @@ from collections.abc import Iterator
 
 from pyqs.client.scope import Scope
 from pyqs.errors import Error
-from pyqs.files import trees
+from pyqs.files import lanes, trees
 from pyqs.files.disk import Disk
 from pyqs.files.temporary import Temporary
-from pyqs.files.transfer import turn
 
 _COPIES_KEPT = 256
 _SHARE_OF_DISK = 0.25
@@ -27,7 +26,7 @@ _in_use: dict[str, str] = {}
 
 def copy_of(list_id: str, scope: Scope) -> str:
     """The folder of a copy that stays until the running task ends."""
-    with turn:
+    with lanes.turn:
         if list_id not in _in_use:
             cache = os.path.join(scope.node_scratch, "file-lists")
             with trees.explained(f"cannot copy a FileList to {Disk().describe(cache)}"):
@@ -60,11 +59,12 @@ def _find(list_id: str, cache: str) -> tuple[str, int] | None:
 def _fetch(list_id: str, cache: str, scope: Scope) -> tuple[str, int]:
     _trim(cache)
     draft, disk = str(Temporary.directory()), Disk()
-    cursor = (0, 0)
-    while cursor:
-        piece, cursor = scope.line.call("ask_depot", "read", list_id, cursor)
-        for part in trees.parts_of(piece):
+
+    def fetch_piece(ask: lanes.Ask, cursor: trees.Cursor) -> None:
+        for part in trees.parts_of(ask("read", list_id, cursor)):
             disk.write(draft, part)
+
+    lanes.move(scope, lanes.asker(scope)("plan", list_id), fetch_piece)
     for entry in trees.survey(draft, ""):
         if stat.S_ISREG(entry.mode):
             os.chmod(entry.source, entry.mode & 0o555)

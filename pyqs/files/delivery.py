@@ -6,9 +6,8 @@ too. Each attempt writes its draft in there, and renames it into place when the 
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from itertools import chain
 
 from pyqs.errors import Error
 from pyqs.files import names, trees
@@ -51,9 +50,13 @@ class Delivery:
                 self._disk.make_folders(self._workplace(name))
         return self._given[index][0]
 
-    def write(self, index: int, pieces: Iterable[trees.Piece]) -> None:
+    def send(self, index: int, entries: list[trees.Entry]) -> None:
+        for cursor in trees.plan(entries):
+            self.write(index, trees.read_piece(entries, cursor))
+
+    def write(self, index: int, piece: trees.Piece) -> None:
         with self._explained():
-            for part in chain.from_iterable(map(trees.parts_of, pieces)):
+            for part in trees.parts_of(piece):
                 self._disk.write(self._workplace(self._given[index][0]), part)
 
     def end(self, complete: list[int] | None) -> None:

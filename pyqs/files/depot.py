@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pyqs.errors import Error, UsageError
+from pyqs.errors import Error
 from pyqs.files import lists, trees
 from pyqs.files.delivery import Delivery
 from pyqs.files.disk import Disk
 from pyqs.files.name_log import NameLog
 from pyqs.files.names import Register
-from pyqs.wire.endpoint import LATER, Call, Methods
+from pyqs.wire.endpoint import Call, Methods
 
 Sender = tuple[int, int, str]
 """(the run that the worker joined, the task's id, its key in the journal or "")."""
@@ -30,10 +30,9 @@ class Depot:
         self._serial = 0
         self.deliveries: dict[int, dict[int, Delivery]] = {}  # by task id and serial
         self._delivered: set[int] = set()
-        self._trouble: dict[tuple[int, int], Exception] = {}
         self.methods = Methods()
         self.methods.offer(self.enter, self.propose, self.note)
-        self.methods.offer(self.open, self.begin, self.write, self.check, self.end, self.read)
+        self.methods.offer(self.open, self.begin, self.write, self.end, self.plan, self.read)
 
     # For a node that delivers by itself, to a storage host
 
@@ -63,20 +62,8 @@ class Depot:
     def begin(self, call: Call, task_id: int, serial: int, index: int, wanted: str) -> str:
         return self._delivery(task_id, serial).begin(index, wanted)
 
-    def write(self, call: Call, task_id: int, serial: int, index: int, piece: trees.Piece) -> object:
-        """Answered before it is done, so that the node reads the next piece meanwhile."""
-        self.check(call, task_id, serial, index)
-        call.reply(None)
-        try:
-            self._delivery(task_id, serial).write(index, [piece])
-        except Exception as error:
-            self._trouble[serial, index] = error
-        return LATER
-
-    def check(self, call: Call, task_id: int, serial: int, index: int) -> None:
-        """Raise what went wrong in an earlier `write` of that file."""
-        if error := self._trouble.get((serial, index)):
-            raise error
+    def write(self, call: Call, task_id: int, serial: int, index: int, piece: trees.Piece) -> None:
+        self._delivery(task_id, serial).write(index, piece)
 
     def end(self, call: Call, task_id: int, serial: int, complete: list[int] | None) -> None:
         if serial not in self._delivered:
@@ -98,10 +85,11 @@ class Depot:
 
     # For a node that fetches a FileList
 
-    def read(self, call: Call, list_id: str, cursor: trees.Cursor) -> tuple[trees.Piece, trees.Cursor | None]:
-        if list_id not in lists.offered:
-            raise UsageError("a FileList must be made in the server's process: in a definition, or beside a Cluster")
-        return trees.read_piece(lists.offered[list_id], cursor)
+    def plan(self, call: Call, list_id: str) -> list[trees.Cursor]:
+        return trees.plan(lists.entries_of(list_id))
+
+    def read(self, call: Call, list_id: str, cursor: trees.Cursor) -> trees.Piece:
+        return trees.read_piece(lists.entries_of(list_id), cursor)
 
     def _delivery(self, task_id: int, serial: int) -> Delivery:
         if delivery := self.deliveries.get(task_id, {}).get(serial):

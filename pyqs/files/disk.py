@@ -25,11 +25,15 @@ class Disk:
         os.mkdir(path)
 
     def write(self, folder: str, part: Part) -> None:
+        """Parts may come in any order, and more than once."""
         path, mode, offset, data = part
         path = os.path.join(folder, path)
         if stat.S_ISDIR(mode):
-            os.makedirs(path, permissions(mode), exist_ok=True)
+            os.makedirs(path, exist_ok=True)
+            os.chmod(path, os.stat(path).st_mode & (permissions(mode) | stat.S_ISGID))
             return
+        if not os.path.isdir(os.path.dirname(path)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, permissions(mode)), "wb") as file:
             file.seek(offset)
             file.write(data)

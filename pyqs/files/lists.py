@@ -9,8 +9,14 @@ from pyqs.client.scope import find_scope
 from pyqs.errors import UsageError
 from pyqs.files import trees
 
-offered: dict[str, list[trees.Entry]] = {}
+_offered: dict[str, list[trees.Entry]] = {}
 """All that nodes may read from this process: what has been put in a task, by its fingerprint."""
+
+
+def entries_of(list_id: str) -> list[trees.Entry]:
+    if list_id not in _offered:
+        raise UsageError("a FileList must be made in the server's process: in a definition, or beside a Cluster")
+    return _offered[list_id]
 
 
 class FileList:
@@ -44,7 +50,7 @@ class FileList:
             return vars(self)
         entries = self._survey()
         list_id = trees.fingerprint(entries)
-        offered.setdefault(list_id, entries)
+        _offered.setdefault(list_id, entries)
         return vars(self) | {"_id": list_id}
 
     def _survey(self) -> list[trees.Entry]:

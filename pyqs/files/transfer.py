@@ -1,22 +1,17 @@
 """Sending files from a task to the file directory."""
 
 import os
-import threading
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pyqs.client.scope import Scope, get_scope
 from pyqs.errors import Error, UsageError
-from pyqs.files import names, trees
+from pyqs.files import lanes, names, trees
 from pyqs.files.delivery import DRAFT, Delivery
 from pyqs.files.disk import Disk
 from pyqs.files.temporary import Temporary
 from pyqs.wire.messages import SINGLE
-
-turn = threading.RLock()
-"""A task may have threads, and its line to the server takes one call at a time."""
 
 _outbox: "_Outbox | None" = None
 
@@ -32,7 +27,7 @@ class Transfer:
         source = os.path.join(os.getcwd(), path)
         wanted = names.check_name(os.path.basename(os.path.abspath(source)) if rename is None else os.fspath(rename))
         entries = list(trees.survey(source, DRAFT))
-        with turn:
+        with lanes.turn:
             _outbox = _outbox or _Outbox(scope)
             return _outbox.send(entries, names.packed(wanted, os.path.isdir(source)) if compress else wanted, compress)
 
@@ -48,7 +43,7 @@ class _Outbox:
     """The files of the running task."""
 
     def __init__(self, scope: Scope) -> None:
-        self._ask = partial(scope.line.call, "ask_depot")
+        ask = lanes.asker(scope)
         self._count = 0
         self._complete: list[int] = []
         sender = _sender(scope)
@@ -57,11 +52,11 @@ class _Outbox:
             from pyqs.files import sftp
 
             disk, directory = sftp.connect(*storage)
-            propose, note = partial(self._ask, "propose"), partial(self._ask, "note", sender)
-            serial, held = self._ask("enter", sender)
+            propose, note = partial(ask, "propose"), partial(ask, "note", sender)
+            serial, held = ask("enter", sender)
             self._delivery = Delivery(disk, directory, serial, held, propose, note)
         else:
-            self._delivery = _DeliveryByServer(self._ask, sender)
+            self._delivery = _DeliveryByServer(scope, sender)
         scope.on_end.append(self._end)
 
     def send(self, entries: list[trees.Entry], wanted: str, compress: bool) -> str:
@@ -73,7 +68,7 @@ class _Outbox:
             archive = Temporary.directory() / name
             archives.pack(entries, archive)
             entries = list(trees.survey(str(archive), DRAFT))
-        self._delivery.write(index, _pieces(entries))
+        self._delivery.send(index, entries)
         if compress:
             Disk().remove(entries[0].source)
         self._complete.append(index)
@@ -81,7 +76,7 @@ class _Outbox:
 
     def _end(self, succeeded: bool) -> None:
         global _outbox
-        with turn:
+        with lanes.turn:
             _outbox = None
             try:
                 self._delivery.end(self._complete if succeeded else None)
@@ -93,22 +88,21 @@ class _Outbox:
 class _DeliveryByServer:
     """Stands for the `Delivery` that the server keeps for this attempt."""
 
-    def __init__(self, ask: Any, sender: tuple[int, int, str]) -> None:
-        self._ask_depot, self._attempt = ask, (sender[1], ask("open", sender))
-
-    def _ask(self, method: str, *args: Any) -> Any:
-        return self._ask_depot(method, *self._attempt, *args)
+    def __init__(self, scope: Scope, sender: tuple[int, int, str]) -> None:
+        self._scope, self._ask = scope, lanes.asker(scope)
+        self._attempt = sender[1], self._ask("open", sender)
 
     def begin(self, index: int, wanted: str) -> str:
-        return str(self._ask("begin", index, wanted))
+        return str(self._ask("begin", *self._attempt, index, wanted))
 
-    def write(self, index: int, pieces: Iterator[trees.Piece]) -> None:
-        for piece in pieces:
-            self._ask("write", index, piece)
-        self._ask("check", index)
+    def send(self, index: int, entries: list[trees.Entry]) -> None:
+        def send_piece(ask: lanes.Ask, cursor: trees.Cursor) -> None:
+            ask("write", *self._attempt, index, trees.read_piece(entries, cursor))
+
+        lanes.move(self._scope, trees.plan(entries), send_piece)
 
     def end(self, complete: list[int] | None) -> None:
-        self._ask("end", complete)
+        self._ask("end", *self._attempt, complete)
 
 
 def _sender(scope: Scope) -> tuple[int, int, str]:
@@ -117,10 +111,3 @@ def _sender(scope: Scope) -> tuple[int, int, str]:
     task_id = scope.task_id() if task else -int.from_bytes(os.urandom(7))  # every worker initializes for itself
     journal_key = task[8] if task and task[2] == SINGLE else None
     return run, task_id, journal_key.hex() if journal_key else ""
-
-
-def _pieces(entries: list[trees.Entry]) -> Iterator[trees.Piece]:
-    cursor: trees.Cursor | None = (0, 0)
-    while cursor:
-        piece, cursor = trees.read_piece(entries, cursor)
-        yield piece

@@ -55,20 +55,35 @@ def fingerprint(facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
-def read_piece(entries: Sequence[Entry], cursor: Cursor) -> tuple[Piece, Cursor | None]:
-    """The piece that starts at `cursor`, and where the next one starts."""
+def plan(entries: Sequence[Entry]) -> list[Cursor]:
+    """Where each piece starts."""
+    cursors, cursor = [], (0, 0)
+    while cursor[0] < len(entries):
+        cursors.append(cursor)
+        cursor = _extent(entries, cursor)[1]
+    return cursors
+
+
+def read_piece(entries: Sequence[Entry], cursor: Cursor) -> Piece:
+    parts = [
+        (entry.path, entry.mode, offset, b"" if stat.S_ISDIR(entry.mode) else _read(entry, offset, size))
+        for entry, offset, size in _extent(entries, cursor)[0]
+    ]
+    return parts, _checksum(parts)
+
+
+def _extent(entries: Sequence[Entry], cursor: Cursor) -> tuple[list[tuple[Entry, int, int]], Cursor]:
+    """The (entry, offset, size) of each part of a piece, and where the next piece starts."""
     index, offset = cursor
-    parts: list[Part] = []
-    room = PIECE_BYTES
+    stretches, room = [], PIECE_BYTES
     while index < len(entries) and room > 0:
-        entry = entries[index]
-        data = b"" if stat.S_ISDIR(entry.mode) else _read(entry, offset, min(room, entry.size - offset))
-        parts.append((entry.path, entry.mode, offset, data))
-        room -= len(data) + _PART_BYTES
-        offset += len(data)
-        if offset == entry.size:
+        size = min(room, entries[index].size - offset)
+        stretches.append((entries[index], offset, size))
+        room -= size + _PART_BYTES
+        offset += size
+        if offset == entries[index].size:
             index, offset = index + 1, 0
-    return (parts, _checksum(parts)), (index, offset) if index < len(entries) else None
+    return stretches, (index, offset)
 
 
 def _read(entry: Entry, offset: int, size: int) -> bytes:

@@ -37,7 +37,7 @@ from pyqs.wire.blobs import Blob, Cargo
 
 _WORLD = os.urandom(8).hex()  # tells this process's modules from another client's of the same name
 _MISSING = object()
-_DISPATCHER = functools.singledispatch(len).__code__
+_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _HEADER = ("__file__", "__package__")
 _PYTHONS_OWN = re.compile(r"__\w+__|_+\d*")  # a prompt rebinds `_` to whatever it has shown
 _UNCHANGING = (

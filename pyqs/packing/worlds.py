@@ -49,7 +49,8 @@ class Worlds:
             return
         self.context_id = ""
         name, units, scripts, entries, absent, refs = marshal.loads(self.fetch(context_id).view)
-        world = self._worlds[name] = self._worlds.pop(name, None) or _World()
+        world = self._worlds[name] = self._worlds.get(name) or _World()
+        self._worlds.move_to_end(name)
         if len(self._worlds) > _WORLDS_KEPT:
             self._worlds.popitem(last=False)
         if world is not self._current:
@@ -103,9 +104,9 @@ class _World:
                 self._units[top] = blob_id
 
     def install_globals(self, scripts: dict[str, Any], entries: list[Entry], fetch: Fetch) -> None:
-        for name, header in scripts.items():
-            if name not in self._scripts:
-                module = sys.modules[name] = self._scripts[name] = ModuleType(name)
+        for script, header in scripts.items():
+            if script not in self._scripts:
+                module = sys.modules[script] = self._scripts[script] = ModuleType(script)
                 vars(module).update(header, __pyqs_script__=True)
         for names, data, digest, has_users_code in entries:
             known = [self._installed.get(name) for name in names]

@@ -13,7 +13,7 @@ import pyqs
 from pyqs.files import names, trees
 from pyqs.files.delivery import DRAFT, Delivery
 from pyqs.files.disk import Disk
-from tests.files.jobs import contents
+from tests.files.jobs import contents, make_tree
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def attempt(received):
 
 @pytest.fixture
 def piece(write):
-    return lambda text, path=DRAFT: trees.read_piece(list(trees.survey(str(write("source", text)), path)), (0, 0))[0]
+    return lambda text, path=DRAFT: trees.read_piece(list(trees.survey(str(write("source", text)), path)), (0, 0))
 
 
 def test_a_piece_cannot_leave_its_folder(attempt, piece, tmp_path):
@@ -34,7 +34,7 @@ def test_a_piece_cannot_leave_its_folder(attempt, piece, tmp_path):
     delivery.begin(1, "out")
     for path in "../../../escaped", str(tmp_path / "escaped"):
         with pytest.raises(pyqs.Error, match="leads out"):
-            delivery.write(1, [piece("x", path)])
+            delivery.write(1, piece("x", path))
     with pytest.raises(pyqs.Error, match="not a plain file name"):
         delivery.begin(2, "../escaped")
     assert not (tmp_path / "escaped").exists()
@@ -50,9 +50,21 @@ def test_a_damaged_piece_is_refused(piece):
 def test_repeated_calls_change_nothing(attempt, piece, received):
     delivery = attempt(1)
     assert delivery.begin(1, "out") == delivery.begin(1, "out") == "out"
-    delivery.write(1, [piece("text")] * 2)
+    for _ in range(2):
+        delivery.write(1, piece("text"))
     delivery.end([1])
     assert contents(received) == {"out": b"text"}
+
+
+def test_pieces_may_arrive_in_any_order(received, tmp_path):
+    tree = make_tree(tmp_path / "tree")
+    (tree / "deep").chmod(0o700)
+    entries = list(trees.survey(str(tree), "copy"))
+    for cursor in reversed(trees.plan(entries)):
+        for part in trees.parts_of(trees.read_piece(entries, cursor)):
+            Disk().write(str(received), part)
+    assert contents(received / "copy") == contents(tree)
+    assert (received / "copy/deep").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_later_attempt_replaces_all_that_an_earlier_one_delivered(attempt, piece, received):
@@ -60,7 +72,7 @@ def test_a_later_attempt_replaces_all_that_an_earlier_one_delivered(attempt, pie
         delivery = attempt(serial)
         for index, name in enumerate(wanted):
             assert delivery.begin(index, name) == name
-            delivery.write(index, [piece(str(serial))])
+            delivery.write(index, piece(str(serial)))
         delivery.end([0, 1])
     assert contents(received) == {"same": b"2", "only-second": b"2"}
 
@@ -70,7 +82,7 @@ def test_an_attempt_that_was_cut_off_does_not_spoil_its_successor(attempt, piece
     early.begin(0, "out")
     late = attempt(2)
     late.begin(0, "out")
-    late.write(0, [piece("late")])
+    late.write(0, piece("late"))
     early.end(None)
     late.end([0])
     assert contents(received) == {"out": b"late"}
@@ -79,7 +91,7 @@ def test_an_attempt_that_was_cut_off_does_not_spoil_its_successor(attempt, piece
 def test_a_file_that_somebody_made_meanwhile_is_kept(attempt, piece, received):
     delivery = attempt(1)
     delivery.begin(0, "out")
-    delivery.write(0, [piece("the task's")])
+    delivery.write(0, piece("the task's"))
     (received / "out").write_text("the user's")
     with pytest.raises(pyqs.Error, match="not replacing it"):
         delivery.end([0])
