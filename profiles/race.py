@@ -2,12 +2,11 @@
 
 python profiles/race.py                   # all, and write docs/race.md and docs/race.png
 python profiles/race.py pyqs Ray          # some, and only print
+
+This imports next to nothing at the top, so that each library pays for all of its own imports.
 """
 
-import json
 import os
-import statistics
-import subprocess
 import sys
 import time
 
@@ -106,13 +105,18 @@ def memory():
         "import os, psutil; top = psutil.Process(os.getppid());"
         "print(sum(p.memory_full_info().pss for p in [top, *top.children(True)] if p.pid != os.getpid()))"
     )
+    import subprocess
+
     return int(subprocess.check_output([sys.executable, "-c", count])) / 1e6
 
 
 def in_own_process(*arguments):
+    import ast
+    import subprocess
+
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # Parsl starts commands by name
     output = subprocess.check_output([sys.executable, __file__, *arguments], env=os.environ | {"PATH": path})
-    return json.loads(output.splitlines()[-1])
+    return ast.literal_eval(output.splitlines()[-1].decode())
 
 
 def chart(results, path):
@@ -137,8 +141,11 @@ def chart(results, path):
 
 
 def main(names):
-    from harness import table
+    import statistics
 
+    from harness import table, use_scratch_home
+
+    use_scratch_home()
     results = {}
     for name in names or RACERS:
         starts = [in_own_process("--start", name) for _ in range(9 if RACERS[name].scale > 0.1 else 1)]
@@ -162,6 +169,6 @@ if __name__ == "__main__":
             racer.close()
             print(milliseconds)
         case "--measure", name:
-            print(json.dumps(measure(name)))
+            print(measure(name))
         case names:
             main(names)

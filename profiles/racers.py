@@ -4,7 +4,6 @@ Each imports its library only when it starts, so that start-up can be timed.
 """
 
 import os
-import tempfile
 
 WORKERS = 2
 
@@ -88,7 +87,7 @@ class Ray(Racer):
     name, scale = "Ray", 0.1
 
     def __init__(self):
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=os.urandom(16).hex())  # or it writes one to ~
         import ray
 
         ray.init(num_cpus=WORKERS, include_dashboard=False, _node_ip_address="127.0.0.1", logging_level="error")
@@ -115,6 +114,8 @@ class Parsl(Racer):
     name, scale = "Parsl", 0.02
 
     def __init__(self):
+        import tempfile
+
         import parsl
 
         self.folder = tempfile.TemporaryDirectory()

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("pyqs")
 
+_Message = tuple[Notice, tuple[Blob, ...]]
+
 KeyMaker = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any] | None, str], bytes | None]
 """Gives the key under which a journal knows a call in a context."""
 
@@ -58,14 +60,15 @@ class Client:
         self.chore_failure: BaseException | None = None
         self._console = console or Console()
         self._dependencies = Dependencies(self)
-        self._inbox: SimpleQueue[tuple[Notice, tuple[Blob, ...]]] = SimpleQueue()
+        self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._lock = threading.RLock()
         self._idle = threading.Condition(self._lock)
         self._closed = threading.Event()
         self._next_number = 1
         self._refusal: BaseException | None = None
         self._thread = threading.Thread(target=self._deliver, name="pyqs-results", daemon=True)
-        link.on_notice = lambda notice, blobs: self._inbox.put((notice, blobs))
+        self._awaits_idle = False
+        link.on_notice = self._route
         link.tell("own", name, False, inside)
         self._log_level = LogLevelWatch(link)
         self._thread.start()
@@ -123,6 +126,16 @@ class Client:
         if self._refusal:
             raise self._refusal.with_traceback(None)
 
+    def deliver_here(self, future: TaskFuture[Any], message: _Message) -> None:
+        """What the delivery thread would do, for an outcome that `TaskFuture.offer` has taken."""
+        future.deliver(*message[0][1][0][1:])
+        self.pending.pop(future.number, None)
+        if self._awaits_idle:
+            self.post("nothing")
+
+    def put_back(self, message: _Message) -> None:
+        self._inbox.put(message)
+
     def post(self, *notice: Any) -> None:
         """Have the delivery thread act on a notice of our own."""
         self._inbox.put((notice, ()))
@@ -142,6 +155,7 @@ class Client:
     def wait_until_idle(self) -> None:
         self.before_waiting()
         with self._idle:
+            self._awaits_idle = True
             self._idle.wait_for(lambda: not self.pending)
         self.after_waiting()
 
@@ -162,6 +176,11 @@ class Client:
         self.post("lost", CancelledError())
         self._closed.wait()
 
+    def _route(self, notice: Notice, blobs: tuple[Blob, ...]) -> None:
+        alone = self.pending.get(notice[1][0][0]) if notice[0] == "outcomes" and len(notice[1]) == 1 else None
+        if not (type(alone) is TaskFuture and alone.offer((notice, blobs))):
+            self._inbox.put((notice, blobs))
+
     def _refuse(self, error: BaseException) -> None:
         with self._lock:
             self._refusal = self._refusal or error
@@ -173,14 +192,14 @@ class Client:
             if notice[0] == "outcomes":
                 self._hand_out(notice[1])
             elif notice[0] in ("close", "lost"):
-                closing = True
+                closing = self._awaits_idle = True
                 if notice[0] == "lost":
                     in_order = False
                     self._fail_all(notice[1])
             else:
                 self._heed(notice)
             notice = self.arriving_blobs = ()
-            if not self.pending:
+            if self._awaits_idle and not self.pending:
                 with self._idle:
                     self._idle.notify_all()
         try:
@@ -200,7 +219,7 @@ class Client:
                     log.exception("could not deliver the outcome of task %d", number)
                     complete = True
                 if complete:
-                    del pending[number]
+                    pending.pop(number, None)
 
     def _heed(self, notice: Notice) -> None:
         match notice:

@@ -1,10 +1,9 @@
 """The future of one task."""
 
 import _thread
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from concurrent.futures._base import PENDING
+from concurrent.futures._base import FINISHED, PENDING
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyqs.packing import failures, parcel
@@ -16,26 +15,37 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class _LazyCondition(_thread.RLock):  # type: ignore[misc]
-    """A `threading.Condition` costs more than all the rest of a submit, and nobody waits on most futures."""
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """As much of `threading.Condition` as a future uses. Making a real one costs as much as all else in a submit."""
 
-    __slots__ = ("_condition",)
+    sleepers: tuple[_thread.LockType, ...] = ()
 
-    def wait(self, timeout: float | None) -> None:
-        if not hasattr(self, "_condition"):
-            self._condition = threading.Condition(self)
-        self._condition.wait(timeout)
+    def wait(self, timeout: float | None = None) -> None:
+        alarm = _thread.allocate_lock()
+        alarm.acquire()
+        self.sleepers += (alarm,)
+        self.release()
+        try:
+            alarm.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+        finally:
+            self.acquire()
+            self.sleepers = tuple([each for each in self.sleepers if each is not alarm])
 
     def notify_all(self) -> None:
-        if hasattr(self, "_condition"):
-            self._condition.notify_all()
+        if sleepers := self.sleepers:
+            self.sleepers = ()
+            for alarm in sleepers:
+                alarm.release()
 
 
 class TaskFuture(Future[T]):
     """Only the server knows whether the task has begun, so `cancel` and `running` ask it."""
 
+    _is_collecting = False
+    _offered: Any = None
+
     def __init__(self, client: "Client", number: int) -> None:
-        self._condition: Any = _LazyCondition()
+        self._condition: Any = _Condition()
         self._state = PENDING
         self._result = self._exception = None
         self._watchers: list[Any] = []
@@ -50,9 +60,11 @@ class TaskFuture(Future[T]):
         return self._watchers
 
     def result(self, timeout: float | None = None) -> T:
-        if self._state == PENDING:
-            self._client.before_waiting()
         try:
+            if self._state == PENDING:
+                self._client.before_waiting()
+                if timeout is None:
+                    self._collect()
             return super().result(timeout)
         finally:
             self._client.after_waiting()
@@ -75,8 +87,38 @@ class TaskFuture(Future[T]):
     def running(self) -> bool:
         return self._state == PENDING and self._client.is_running(self.number)
 
+    def offer(self, message: Any) -> bool:
+        """Give the outcome to the one thread that waits for it, if there is one. That saves a thread switch."""
+        with self._condition:
+            if self._is_collecting and len(self._condition.sleepers) == 1 and not self._done_callbacks:
+                self._offered = message
+                self._condition.notify_all()
+                return True
+        return False
+
+    def _collect(self) -> None:
+        message = None
+        try:
+            with self._condition:
+                if self._state != PENDING or self._is_collecting:
+                    return
+                try:
+                    self._is_collecting = True
+                    self._condition.wait()
+                finally:
+                    self._is_collecting = False
+                    message, self._offered = self._offered, None
+            if message:
+                self._client.deliver_here(self, message)
+        except BaseException:  # an interrupt, after which the future must still end
+            if message:
+                self._client.put_back(message)
+            raise
+
     def deliver(self, offset: int, count: int, data: bytes, failure: Any) -> bool:
         """Take the task's one outcome. Returns True: nothing more is to come."""
+        if self._state == FINISHED:
+            return True  # put back after all
         if failure:
             self.fail(failures.unpack(data, Failure(*failure)), cancelled=failure[0] == "cancelled")
             return True
@@ -92,5 +134,5 @@ class TaskFuture(Future[T]):
         if cancelled or self.cancelled():
             super().cancel()
             self.set_running_or_notify_cancel()
-        else:
+        elif not self.done():
             self.set_exception(error)

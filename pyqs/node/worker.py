@@ -93,7 +93,7 @@ class Worker:
         self._cells = board.cells
         address = Address.parse(settings.uri)
         # The supervisor decides when to give up, and then ends this process.
-        self._line = Redialler(address, settings.key, math.inf, greet=self._attach)
+        self._line = Redialler(address, settings.key, math.inf, may_spin=True, greet=self._attach)
         side_line = Redialler(address, settings.key, math.inf)
         worlds = Worlds(freight.BlobCache(side_line.call, scratch).fetch)
         self._scope = Scope(

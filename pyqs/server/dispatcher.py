@@ -131,9 +131,9 @@ class Dispatcher:
         nodes: Iterable[NodeRecord] = self.nodes.values() if ledger.has_news else stirred
         ledger.has_news = False
         for node in nodes:
-            if node.idle and not any(lane.ready for lane in ledger.lanes.values()):
-                break
             while node.idle:
+                if not ledger.has_ready():
+                    return
                 worker = next(reversed(node.idle))  # the one whose caches are warmest
                 if not (batch := self.scheduler.fill(worker, worker.want, now)):
                     break

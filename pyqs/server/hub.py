@@ -47,7 +47,8 @@ class Hub:
         self.welcome: dict[str, Any] = {"run": int.from_bytes(os.urandom(7)), "grace": grace}
         """What every node and worker is told when it arrives."""
         self.keepers: list[QueueKeeper] = []
-        self.on_ended: list[Callable[[list[Ended]], object]] = []  # before owners and workers hear of them
+        self.before_delivery: list[Callable[[list[Ended]], object]] = []  # nobody has heard of these outcomes yet
+        self.on_ended: list[Callable[[list[Ended]], object]] = []  # afterwards, so that watching delays nothing
         self.on_close: list[Callable[[], object]] = []  # on the loop's thread, once the nodes have left
 
         self._sessions = Sessions(self.loop, self.methods, grace)
@@ -121,14 +122,15 @@ class Hub:
         dispatcher, ledger = self.dispatcher, self.dispatcher.ledger
         if ended := ledger.ended:
             ledger.ended = []
-            for action in self.on_ended:
+            for action in self.before_delivery:
                 action(ended)
+            self.owners.deliver(ended)
         if dispatcher.orders:
             self.nodes.send_orders()
             self.workers.wake_for_chores()
         self.workers.answer()
-        if ended:
-            self.owners.deliver(ended)
+        for action in self.on_ended if ended else ():
+            action(ended)
         self.owners.report_demand()
         while dispatcher.warnings:
             self.owners.warn(dispatcher.warnings.pop(0))
@@ -168,7 +170,7 @@ class Hub:
 
     def _close(self) -> None:
         self._after_turn()
-        self.on_ended.clear()  # what is unfinished now was not cancelled by anybody
+        self.loop.after_turn.clear()  # what is unfinished now has no outcome, and is not to be given one
         for action in self.on_close:
             action()
         self.dispatcher.ledger.lanes.clear()

@@ -29,7 +29,7 @@ class JournalDesk:
         if not sync_seconds:
             journal.sync_every_commit()
         hub.welcome["journal"] = journal.lineage()
-        hub.on_ended.insert(0, lambda ended: self._guarded(self._record, ended))
+        hub.before_delivery.append(lambda ended: self._guarded(self._record, ended))
         hub.owners.on_submitted.append(self._submitted)
         hub.methods.offer(self.hand_over, self.journal_history)
 

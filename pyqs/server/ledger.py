@@ -6,6 +6,7 @@ add ──▶ READY ──lease──▶ LEASED ──end──▶ gone (or BURI
 """
 
 import copy
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,7 @@ from pyqs.wire.blobs import NO_CARGO, Cargo
 from pyqs.wire.messages import Failure, Submission
 
 _BURIED_PER_LANE = 10_000
+_ready_of = operator.attrgetter("ready")
 
 
 class Ledger:
@@ -111,6 +113,9 @@ class Ledger:
     def unfinished(self, task_id: int) -> TaskEntry | None:
         entry = self.tasks.get(task_id)
         return entry if entry and entry.state is not BURIED else None
+
+    def has_ready(self) -> bool:
+        return any(map(_ready_of, self.lanes.values()))
 
     def drop_empty_lanes(self) -> None:
         for lane in [lane for lane in self.lanes.values() if not len(lane)]:

@@ -158,7 +158,7 @@ class OwnerDesk:
             seat.session.end("shut down")
 
     def _send_outcomes(self, owner_number: int, deliveries: list[Delivery], cargo: list[Blob]) -> None:
-        if seat := self._seats.get(owner_number):
+        if deliveries and (seat := self._seats.get(owner_number)):
             seat.session.send("outcomes", deliveries, cargo=cargo)
 
     def _withdraw_waiting(self, withdrawal: _Withdrawal) -> set[WorkerRecord]:

@@ -23,10 +23,11 @@ class Redialler:
         key: str | None,
         patience: float,
         *,
+        may_spin: bool = False,
         greet: Callable[[Channel], object] = lambda channel: None,
         on_trouble: Callable[[Unreachable], object] = lambda error: None,
     ) -> None:
-        self.patience = patience
+        self.patience, self._may_spin = patience, may_spin
         self._address, self._key, self._greet, self._on_trouble = address, key, greet, on_trouble
         self._channel: Channel | None = None
         self._closed = threading.Event()
@@ -40,7 +41,7 @@ class Redialler:
         while True:
             try:
                 if not self._channel:
-                    self._channel = Channel(self._address, self._key)
+                    self._channel = Channel(self._address, self._key, may_spin=self._may_spin)
                     self._greet(self._channel)
                 if self._closed.is_set():
                     raise Unreachable("the link has been closed")

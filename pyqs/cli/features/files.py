@@ -22,6 +22,6 @@ def attach(runner: Runner, options: argparse.Namespace) -> None:
     directory = Path(options.file_directory) if options.file_directory else None
     storage = (options.sftp_host, options.sftp_user) if options.sftp_host else None
     desk = FileDesk(hub.loop, hub.methods, hub.welcome, directory, storage)
-    hub.on_ended.append(desk.tasks_ended)
+    hub.before_delivery.append(desk.tasks_ended)
     hub.on_close.append(desk.close)
     runner.server.file_directory = desk.directory
