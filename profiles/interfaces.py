@@ -14,7 +14,7 @@ from workloads import echo
 
 import pyqs
 
-DASHBOARD_PORT = 13599
+DASHBOARD_PORT, TOKEN = 13599, os.urandom(16).hex()
 DEFINITION = """
 import time, pyqs
 
@@ -70,7 +70,7 @@ def watch(over):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     while not over.wait(1):
         for path in "status", "metrics":
-            opener.open(f"http://127.0.0.1:{DASHBOARD_PORT}/{path}?token=profile").read()
+            opener.open(f"http://127.0.0.1:{DASHBOARD_PORT}/{path}?token={TOKEN}").read()
 
 
 def status_seconds(count):
@@ -91,7 +91,7 @@ def through_joblib(items):
 
 
 if __name__ == "__main__":
-    os.environ["PYQS_DASHBOARD_TOKEN"] = "profile"
+    os.environ["PYQS_DASHBOARD_TOKEN"] = TOKEN
     definition = use_scratch_home() / "job.py"
     definition.write_text(DEFINITION)
     with ProcessPoolExecutor(2) as pool:

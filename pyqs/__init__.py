@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from pyqs.errors import Error, RemoteError, TaskTimeout, WorkerCrashed
 from pyqs.marks import define_server, option_parser
-from pyqs.task import WAIT, CommandTask, NamedTask, Task
+from pyqs.task import WAIT, NamedTask, Task
 
 if TYPE_CHECKING:
     from pyqs.client.current import current
     from pyqs.client.executor import connect
     from pyqs.cluster import Cluster
+    from pyqs.command import CommandTask
     from pyqs.files import FileList, Temporary, Transfer
     from pyqs.launch.description import Node
 
@@ -39,6 +40,7 @@ __all__ = [
 # Imported on first use: start-up stays short, and a bare host never imports what it was not sent.
 _HOMES = {
     "Cluster": "pyqs.cluster",
+    "CommandTask": "pyqs.command",
     "FileList": "pyqs.files",
     "Node": "pyqs.launch.description",
     "Temporary": "pyqs.files",
