@@ -52,7 +52,9 @@ def _build() -> bytes:
         bytecode = marshal.dumps(SourceFileLoader(name, str(path)).get_code(name))
         folder, _, base = f"code/{name}".rpartition("/")
         files[f"code/{name}"] = path.read_bytes()
-        files[f"{folder}/__pycache__/{os.path.basename(importlib.util.cache_from_source(base))}"] = _PYC_HEADER + bytecode
+        files[f"{folder}/__pycache__/{os.path.basename(importlib.util.cache_from_source(base))}"] = (
+            _PYC_HEADER + bytecode
+        )
     return archive(files)
 
 

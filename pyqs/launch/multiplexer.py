@@ -126,7 +126,8 @@ class Multiplexer:
             self._put(_DATA, lane.number, piece)
         if lane.backlog and lane.credit:
             self._waiting[lane] = None
-        elif lane.at_end and not lane.backlog and self._lanes.pop(lane.number, None):
+        elif lane.at_end and not lane.backlog and lane.number in self._lanes:
+            del self._lanes[lane.number]
             self._put(_CLOSE, lane.number)
             lane.stream.close_when_sent()
 

@@ -135,7 +135,9 @@ class RemoteLauncher:
                 return self._call(login_seconds, lambda: ([], {}))
             except Unreachable as error:
                 if time.monotonic() > deadline or self._stopping.wait(pause):
-                    raise Unreachable(f"the connection was lost, and for {self._node.patience:g} s it was {error}") from None
+                    raise Unreachable(
+                        f"the connection was lost, and for {self._node.patience:g} s it was {error}"
+                    ) from None
             pause, login_seconds = min(2 * pause, _LONGEST_PAUSE), min(login_seconds + 2, LOGIN_SECONDS)
 
 

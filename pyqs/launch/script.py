@@ -19,7 +19,8 @@ SHELL = "command -v bash >/dev/null && exec bash; exec sh"
 # Functions travel as bytecode, so no other version will do. This much runs on any Python.
 _CHECK = (
     "import sys; v = sys.version_info[:2]; sys.stderr.write('%s is Python %d.%d\\n' % ((sys.executable,) + v)); "
-    f"import _ssl, zlib; sys.exit(v != {sys.version_info[:2]} or sys.implementation.name != '{sys.implementation.name}')"
+    "import _ssl, zlib; "
+    f"sys.exit(v != {sys.version_info[:2]} or sys.implementation.name != '{sys.implementation.name}')"
 )
 # `ssh host command` reads no profile, so the usual homes of a Python may not be on its PATH.
 _PYTHONS = [

@@ -70,9 +70,9 @@ class Shell:
         node = self._node
         if node.ssh is None:
             return ProcessPipe(["/bin/sh", "-c", script.SHELL])
-        config = node.ssh_config and os.path.expanduser(node.ssh_config)
+        config = os.path.expanduser(node.ssh_config) if node.ssh_config else None
         # The login shell, which may be tcsh or fish, sees only this. All else goes through standard input.
-        where = Destination.parse(node.ssh), config and os.fspath(config), f"exec /bin/sh -c '{script.SHELL}'"
+        where = Destination.parse(node.ssh), config, f"exec /bin/sh -c '{script.SHELL}'"
         if node.ssh_client == "ssh" or (node.ssh_client is None and shutil.which("ssh")):
             from pyqs.launch.ssh import program
 
@@ -82,8 +82,12 @@ class Shell:
         return library.open_pipe(*where)
 
     def _prepare(self, pipe: Pipe, text: bytes, login_seconds: float, on_stderr: OnStderr | None) -> None:
-        if on_stderr:
-            pipe.on_stderr = lambda data: (pipe.stderr.add(data), on_stderr(data))
+        def hear(data: bytes) -> None:
+            pipe.stderr.add(data)
+            if on_stderr:
+                on_stderr(data)
+
+        pipe.on_stderr = hear
         pipe.sock.settimeout(login_seconds)
         stage = None
         try:

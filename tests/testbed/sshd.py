@@ -6,6 +6,7 @@ import os
 import shlex
 import socket
 import subprocess
+import sys
 import tempfile
 import venv
 from pathlib import Path
@@ -15,6 +16,8 @@ import pytest
 
 from pyqs import Node
 from tests.support import require, wait_until
+
+_PLUG = Path(__file__).with_name("plug.py")
 
 
 def free_port():
@@ -30,15 +33,15 @@ def make_bare_python(folder):
 class Sshd:
     """`ssh -F sshd.config testbed` logs in, with `sshd.home` as the home directory and `sshd.tmp` for TMPDIR.
 
-    `enter` is a command prefix that starts the server somewhere else, such as in a network namespace.
+    `inside` is a `Namespace` to run in. Its SSH port is then the only way in, and there is no way out.
     """
 
-    def __init__(self, python, *, address="127.0.0.1", enter=(), shell="/bin/sh", forwarding=False, env=None):
+    def __init__(self, python, *, inside=None, shell="/bin/sh", forwarding=False, env=None):
         program = require("sshd")
         self._folder = tempfile.TemporaryDirectory(prefix="sshd-")  # pytest's paths are too long for sockets
         folder = self.folder = Path(self._folder.name).resolve()
         self.home, self.tmp, self.config = folder / "home", folder / "tmp", folder / "ssh_config"
-        self.address, self.port = address, free_port()
+        self.port, self._inside = free_port(), inside
         self.home.mkdir()
         self.tmp.mkdir()
         for name in "host_key", "client_key":
@@ -48,7 +51,7 @@ class Sshd:
         exports = " ".join(shlex.quote(f"{name}={value}") for name, value in variables.items())
         (folder / "login").write_text(f'export {exports}\ncd\nexec {shell} -c "$SSH_ORIGINAL_COMMAND"\n')
         (folder / "sshd_config").write_text(f"""
-            ListenAddress {address}:{self.port}
+            ListenAddress 127.0.0.1:{self.port}
             HostKey {folder}/host_key
             AuthorizedKeysFile {folder}/client_key.pub
             PidFile {folder}/pid
@@ -64,13 +67,13 @@ class Sshd:
         self.config.write_text(self.entry("testbed"))
         if os.getuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)  # sshd confines itself to this folder
-        self._command = [*enter, program, "-D", "-e", "-f", folder / "sshd_config"]
+        self._command = [*(inside.enter if inside else ()), program, "-D", "-e", "-f", folder / "sshd_config"]
         self.start()
 
     def entry(self, alias, **changes):
         """A `Host` block that leads to this server."""
         options = {
-            "HostName": self.address,
+            "HostName": "127.0.0.1",
             "Port": self.port,
             "User": getpass.getuser(),
             "IdentityFile": self.folder / "client_key",
@@ -79,8 +82,12 @@ class Sshd:
             "HostKeyAlias": "testbed",
             "UserKnownHostsFile": self.folder / "known_hosts",
             "GlobalKnownHostsFile": "/dev/null",
-            **changes,
         }
+        if self._inside:
+            options["ProxyCommand"] = shlex.join(
+                [*self._inside.enter, sys.executable, "-S", str(_PLUG), str(self.port)]
+            )
+        options |= changes
         return f"Host {alias}\n" + "".join(f"    {name} {value}\n" for name, value in options.items())
 
     def alias(self, alias, **changes):

@@ -83,8 +83,7 @@ class Jobs:
         assert self._shared
         home = shlex.quote(str(self._shared))
         job_script = (
-            f"#!/bin/sh\nexport PYQS_JOB_FOLDER={home}\n"
-            f'exec <"$PYQS_JOB_FOLDER/start.sh" >/dev/null\n{SHELL}\n'
+            f'#!/bin/sh\nexport PYQS_JOB_FOLDER={home}\nexec <"$PYQS_JOB_FOLDER/start.sh" >/dev/null\n{SHELL}\n'
         )
         log = f"{str(self._shared).replace('%', '%%')}/%j.log"
         # Later flags win, so the user's may replace these.
@@ -133,7 +132,9 @@ class Jobs:
 
 def _run(argv: list[str], given: str = "") -> str:
     # Neither the share of a job that we run in, nor the user's filters for squeue, are meant for these jobs.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_CPUS_", "SQUEUE_", "SCANCEL_"))}
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SLURM_CPUS_", "SQUEUE_", "SCANCEL_"))
+    }
     try:
         done = subprocess.run(
             argv,
@@ -144,7 +145,9 @@ def _run(argv: list[str], given: str = "") -> str:
             timeout=_COMMAND_SECONDS,
         )
     except OSError as error:
-        raise Error(f"cannot run {argv[0]}: {error.strerror}; name a login node in `ssh`, or set PATH in `setup`") from None
+        raise Error(
+            f"cannot run {argv[0]}: {error.strerror}; name a login node in `ssh`, or set PATH in `setup`"
+        ) from None
     except subprocess.TimeoutExpired:
         raise Error(f"{argv[0]} did not answer within {_COMMAND_SECONDS} s") from None
     if done.returncode:

@@ -50,7 +50,9 @@ class _LibraryPipe(Pipe):
     async def _run(self, destination: Destination, config: str | None, command: str) -> int:
         given = {"port": destination.port, "username": destination.user, "config": config and [config]}
         options: dict[str, Any] = {name: value for name, value in given.items() if value}
-        async with asyncssh.connect(destination.host, client_factory=_Client, **options) as connection:
+        async with asyncssh.connect(
+            destination.host, client_factory=_Client, keepalive_interval=10, **options
+        ) as connection:
             process = await connection.create_process(command, encoding=None, request_pty=False, x11_forwarding=False)
             sending = asyncio.create_task(self._send(process.stdin))
             complaints = asyncio.create_task(self._read_stderr(process.stderr))

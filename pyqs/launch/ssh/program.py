@@ -13,6 +13,7 @@ _OPTIONS = [
     "ForwardX11=no",
     "RemoteCommand=none",
     "RequestTTY=no",
+    "ServerAliveInterval=10",  # a link can die during `setup` too, when nothing else is watching it
 ]
 
 
