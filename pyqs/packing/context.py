@@ -46,12 +46,21 @@ _UNCHANGING = (
 )
 
 
+class _Owner(NamedTuple):
+    """The first global name that an object was given."""
+
+    name: Name
+    rank: int
+    value: Any  # kept, so that no other object can get its id
+
+
 class _Pickled(NamedTuple):
     """One global, or several that hold one another and so can only be loaded together."""
 
     names: tuple[Name, ...]
     data: bytes
     holds: list[Name]  # the other globals inside it, which must be loaded first
+    passed_over: set[Name]  # those inside it that were copied, since nothing else used them
     uses: list[Name]  # what it names
     cargo: list[Blob]
 
@@ -62,7 +71,7 @@ class Context:
         self._values: dict[Name, Any] = {}
         self._modules: set[str] = set()
         self._scripts: dict[str, dict[str, Any]] = {}
-        self._owners: dict[int, tuple[Name, Any]] = {}
+        self._owners: dict[int, _Owner] = {}
         alone = self._discover(list(names))
         pickles = [alone[group[0]] if len(group) == 1 else self._pickle(group) for group in _in_loading_order(alone)]
 
@@ -105,7 +114,7 @@ class Context:
                 if self._values[name] is not _MISSING:
                     found[name] = self._pickle((name,))
                     pending += found[name].holds + found[name].uses
-        return found
+        return {name: self._pickle((name,)) if p.passed_over & found.keys() else p for name, p in found.items()}
 
     def _meet_script(self, module: str, namespace: dict[str, Any]) -> None:
         header = self._scripts[module] = {k: namespace[k] for k in _HEADER if isinstance(namespace.get(k), str)}
@@ -115,11 +124,11 @@ class Context:
         # to its first name even if this task does not use that, or it would differ from one context to the next.
         for name, value in namespace.items():
             if not _is_constant(value) and not _PYTHONS_OWN.fullmatch(name):
-                self._owners.setdefault(id(value), ((module, name), value))
+                self._owners.setdefault(id(value), _Owner((module, name), len(self._owners), value))
 
     def _pickle(self, names: tuple[Name, ...]) -> _Pickled:
         values = [self._values[name] for name in names]
-        pickler = _GlobalPickler(names, self._owners)
+        pickler = _GlobalPickler(names, self._owners, self._values)
         try:
             data = pickler.parcel(values)
         except Error:
@@ -129,11 +138,11 @@ class Context:
                 f"the task uses the global {names[0][1]!r}, a {type(values[0]).__name__}, which cannot be "
                 f"pickled ({error}); make it inside the task or in an initializer"
             ) from None
-        return _Pickled(names, data, pickler.holds, pickler.names, pickler.cargo)
+        return _Pickled(names, data, pickler.holds, pickler.passed_over, pickler.names, pickler.cargo)
 
     def _entries(self, pickles: list[_Pickled]) -> list[Entry]:
         entries: dict[Name, Entry] = {}
-        for names, data, holds, uses, _ in pickles:
+        for names, data, holds, _, uses, _ in pickles:
             held = [entries[name] for name in dict.fromkeys(holds)]
             digest = hashlib.sha256(b"".join([data, *(entry[2] for entry in held)])).digest()
             has_users_code = any(m.partition(".")[0] in self.units for m, _ in uses) or any(e[3] for e in held)
@@ -145,7 +154,7 @@ class Context:
         kind = type(value)
         if kind is object or _is_constant(value):
             return True
-        if depth and id(value) in self._owners:
+        if depth and id(value) in self._owners and self._owners[id(value)].name in self._values:
             return True  # it is watched under its own name
         if kind in (tuple, frozenset):
             return all(self._watch(item, depth + 1) for item in value)
@@ -208,17 +217,23 @@ def _parts(definition: Any) -> list[Any]:
 class _GlobalPickler(Pickler):
     """Pickles globals by value, with references in place of the other globals that they hold."""
 
-    def __init__(self, names: tuple[Name, ...], owners: dict[int, tuple[Name, Any]]) -> None:
-        self._own_names, self._owners = names, owners
+    def __init__(self, names: tuple[Name, ...], owners: dict[int, _Owner], used: dict[Name, Any]) -> None:
+        self._own_names, self._owners, self._used = names, owners, used
+        self._rank = min(owner.rank if (owner := owners.get(id(used[name]))) else len(owners) for name in names)
         self.holds: list[Name] = []
+        self.passed_over: set[Name] = set()
         super().__init__()
 
     def persistent_id(self, obj: object) -> Name | None:
         owner = self._owners.get(id(obj))
-        if owner is None or owner[0] in self._own_names:
+        if owner is None or owner.name in self._own_names:
             return None
-        self.holds.append(owner[0])
-        return owner[0]
+        # A later name is often a loop variable, which must not make what it runs over look changed.
+        if owner.rank > self._rank and owner.name not in self._used and not issubclass(type(obj), FunctionType | type):
+            self.passed_over.add(owner.name)
+            return None
+        self.holds.append(owner.name)
+        return owner.name
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is functools.cached_property:  # it holds a lock, before Python 3.12

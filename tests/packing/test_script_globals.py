@@ -172,6 +172,33 @@ def test_sentinels_aliases_and_cycles_keep_their_identity(run):
     """)
 
 
+def test_a_loop_variable_does_not_make_its_list_travel_again(run):
+    run("""
+        ROWS = [[1], [2], [3]]
+        def task(row):
+            ROWS.append(row)
+            return len(ROWS)
+        with Cluster() as cluster:
+            for row in ROWS:
+                assert cluster.submit(task, row).result() == 3 + row[0]
+            assert cluster.submit(lambda: ROWS[2] is row).result()
+    """)
+
+
+def test_a_class_may_be_defined_again_as_in_a_notebook(run):
+    run("""
+        def describe(thing): return thing.version(), Thing().version()
+        with Cluster() as cluster:
+            things = []
+            for number in 1, 2:
+                class Thing:
+                    def version(self, number=number): return number
+                things.append(Thing())
+                assert cluster.submit(describe, things[0]).result() == (1, number)
+            assert [*map(type, cluster.map(lambda thing: thing, things))] == [*map(type, things)]
+    """)
+
+
 def test_only_a_global_that_is_used_must_pickle(run):
     output = run("""
         import threading
