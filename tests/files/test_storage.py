@@ -1,5 +1,6 @@
 """--sftp-host"""
 
+import getpass
 import os
 import re
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from tests.files.jobs import contents, make_tree
-from tests.support import ROOT
+from tests.support import ROOT, require, wait_until
 
 DEFINITION = """
     import os, pyqs
@@ -24,6 +25,11 @@ DEFINITION = """
 
 
 @pytest.fixture
+def sshd(make_sshd):
+    return make_sshd(forwarding=True)
+
+
+@pytest.fixture
 def run(run_definition, sshd, tmp_path, write):
     """The nodes' home knows the storage host as `store`, and `stranger` is a host with no known key."""
     folder = sshd.folder
@@ -37,11 +43,15 @@ def run(run_definition, sshd, tmp_path, write):
     write("home/.ssh/wrong_keys", f"[127.0.0.1]:{sshd.port} {other}")
     write("home/.ssh/revoked_keys", f"@revoked * {key}[127.0.0.1]:{sshd.port} {key}")
     files = {"store": "known_hosts", "stranger": "none", "impostor": "wrong_keys", "revoked": "revoked_keys"}
-    hosts = "".join(f"Host {alias}\nUserKnownHostsFile ~/.ssh/{file}\n" for alias, file in files.items())
+    write("bin/ssh", f'#!/bin/sh\nexec {require("ssh")} -F {sshd.config} "$@"').chmod(0o700)
+    hosts = "Host behind\nProxyJump testbed\n" + "".join(
+        f"Host {alias}\nUserKnownHostsFile ~/.ssh/{file}\n" for alias, file in files.items()
+    )
     write("home/.ssh/config", f"{hosts}Host *\nHostName 127.0.0.1\nPort {sshd.port}\nIdentityFile {folder}/client_key")
     make_tree(tmp_path / "tree")
     env = os.environ | {"HOME": str(tmp_path / "home"), "PYTHONPATH": str(ROOT), "SSH_AUTH_SOCK": ""}
-    return lambda *flags: run_definition(DEFINITION, *flags, env=env)
+    env["PATH"] = f"{tmp_path / 'bin'}:{env['PATH']}"
+    return lambda *flags, text=DEFINITION: run_definition(text, *flags, env=env)
 
 
 def test_files_go_to_the_storage_host(run, sshd, tmp_path):
@@ -50,6 +60,29 @@ def test_files_go_to_the_storage_host(run, sshd, tmp_path):
     assert {stored.pop("same"), stored.pop("same-2")} == {b"a", b"b"}
     assert stored == {"tree": contents(tmp_path / "tree"), "out.txt": b"second"}
     assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize("host", ["store", "behind"])
+def test_a_node_logs_in_again_after_a_break(run, sshd, tmp_path, host):
+    text = """
+        import os, time, pyqs
+        from tests.files.jobs import send_text
+
+        def task():
+            send_text("before")
+            open("sent", "w").close()
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            send_text("after")
+
+        main = pyqs.define_server(lambda server, args: server.queue.add(pyqs.Task(task)))
+    """
+    server = run("--sftp-host", host, "--sftp-user", getpass.getuser(), text=text)
+    wait_until(lambda: (tmp_path / "sent").exists() or server.status is not None)
+    sshd.drop_connections()
+    (tmp_path / "go").touch()
+    server.succeed(20)
+    assert contents(sshd.home / "pyqs_files") == {"out.txt": b"before", "out-2.txt": b"after"}
 
 
 @pytest.mark.parametrize(
@@ -70,6 +103,15 @@ def test_a_node_without_paramiko_says_so(run_definition, write, tmp_path):
     server = run_definition(DEFINITION, "--sftp-host", "127.0.0.1:0", env=env).wait()
     assert server.status == 1
     assert f"needs paramiko on {os.uname().nodename}, in {os.path.dirname(sys.executable)}" in server.stderr
+
+
+def test_a_node_says_when_it_joins_that_it_lacks_paramiko(serve, start, write):
+    write("hidden/sitecustomize.py", "import sys; sys.modules['paramiko'] = None")
+    server = serve("--sftp-host", "127.0.0.1:0")
+    node = start("pyqs-node", server.uri, env=os.environ | {"PYTHONPATH": "hidden"})
+    wait_until(lambda: "paramiko" in server.stderr + node.stderr, timeout=10)
+    server.process.terminate()
+    node.wait()
 
 
 def test_a_user_needs_a_host(run_definition):

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import signal
@@ -5,6 +6,7 @@ import stat
 import subprocess
 import sys
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 
 import pyqs
 from pyqs.errors import UsageError
+from pyqs.files import trees
 from tests.files.jobs import contents, make_tree, send_text, send_then
 from tests.support import ROOT, wait_until
 
@@ -251,6 +254,29 @@ def test_files_go_both_ways_over_ssh_although_the_connection_breaks(sshd, receiv
         assert future.result() == ("tree", "tree-2.tar.gz")
         pyqs.Transfer.decompress(cluster, "tree-2.tar.gz")
     assert contents(received) == {"tree": contents(tree), "tree-2": contents(tree)}
+
+
+@pytest.mark.parametrize("step", ["read_piece", "parts_of"])
+def test_a_break_in_the_middle_of_a_large_file_costs_nothing(sshd, received, tmp_path, monkeypatch, step):
+    calls, original = itertools.count(1), getattr(trees, step)
+
+    def break_at_the_seventh(*args):
+        if next(calls) == 7:
+            sshd.drop_connections()
+        return original(*args)
+
+    monkeypatch.setattr(trees, step, break_at_the_seventh)
+    (tmp_path / "large").write_bytes(data := os.urandom(20_000_000))
+    files = pyqs.FileList(tmp_path / "large")
+    with pyqs.Cluster(hosts=sshd.node(processes=1), file_directory=received) as cluster:
+        cluster.submit(lambda: pyqs.Transfer.enqueue(files.paths[0])).result()
+    assert next(calls) > 20
+    assert os.listdir(received) == ["large"]
+    assert zlib.crc32(contents(received / "large")) == zlib.crc32(data)
+
+
+def test_files_travel_in_a_test_run(start, tmp_path):
+    assert "Received tables/up.tsv" in start("pyqs-server", ROOT / "examples/transfer/server.py", "--test").succeed()
 
 
 @pytest.mark.parametrize("ending", ["return", "raise", "crash", "timeout"])
