@@ -151,6 +151,7 @@ def _offer_files_and_status(
     from pyqs.monitor.attach import watch_cluster
 
     files = FileDesk(hub.loop, hub.methods, hub.welcome, Path(file_directory) if file_directory else None)
+    hub.before_delivery.append(files.tasks_ended)
     hub.on_close.append(files.close)
     return files.directory, watch_cluster(hub, dashboard)
 

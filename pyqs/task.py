@@ -87,7 +87,8 @@ class Task:
             if isinstance(args, str | bytes) or not isinstance(args, Iterable):
                 raise UsageError(f"args must be a list or a tuple of arguments: write args=[{args!r}]")
             args = tuple(args)
-        _check_hooks(hook, on_error)
+        if on_error is not None or not callable(hook):
+            _check_hooks(hook, on_error)
         self.target, self.method = target, method
         self.args: tuple[Any, ...] = args
         self.kwargs = dict(kwargs) if kwargs else None

@@ -1,6 +1,7 @@
 """pyqs-server"""
 
 import argparse
+import gc
 import os
 import signal
 import socket
@@ -30,6 +31,7 @@ from pyqs.server.hub import Hub
 from pyqs.wire.acl import AccessList
 from pyqs.wire.address import LOOPBACK, Address
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _EVERY_INTERFACE = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
 
 
@@ -131,6 +133,9 @@ def _serve(definition: Definition, options: argparse.Namespace, args: argparse.N
         hub.close()
         raise
     hub.listen()
+    # Tasks make many objects and no cycles. At its default pace, the collector would take a quarter of the time.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, lambda *_: runner.stop())
     return runner.run(definition.main, args)
 

@@ -111,8 +111,10 @@ class Queue:
     def _add(self, task: Task | NamedTask, generator: Generator | None) -> int:
         number = self.added + 1
         if isinstance(task, Task):
-            call = task.function, task.args, task.kwargs
-            data, cargo, futures = self._packer.pack_call(*(self.wrap(call) if self.wrap else call))
+            function, args, kwargs = task.function, task.args, task.kwargs
+            if self.wrap:
+                function, args, kwargs = self.wrap((function, args, kwargs))
+            data, cargo, futures = self._packer.pack_call(function, args, kwargs)
             if futures:
                 raise UsageError("a Task cannot wait for a future; add it from the hook of the task that it needs")
             key = self.make_key(task, cargo.refs[0]) if self.make_key else None

@@ -52,7 +52,7 @@ class FileDesk:
         return LATER
 
     def tasks_ended(self, ended: list[Any]) -> None:
-        """For `Hub.on_ended`. A worker that was killed cannot take back its unfinished files."""
+        """For `Hub.before_delivery`. A worker that was killed cannot take back its unfinished files."""
         for outcome in ended:
             if outcome.worker is None and outcome.entry.key:
                 self._recalled.add(outcome.entry.key.hex())

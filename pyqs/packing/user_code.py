@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 
-from pyqs.packing.pickler import ANY_MODULE
+from pyqs.packing.functions import ANY_MODULE
 from pyqs.wire import blobs
 from pyqs.wire.blobs import Blob
 

@@ -69,7 +69,7 @@ class Ledger:
         worker: WorkerRecord | None,
     ) -> None:
         self._remove(entry)
-        self.ended.append(Ended(entry, data, cargo, failure, worker))
+        self.ended.append(tuple.__new__(Ended, (entry, data, cargo, failure, worker)))  # `Ended(...)`, in half the time
         if not failure:
             self.done += entry.count
         elif failure.kind == "cancelled":

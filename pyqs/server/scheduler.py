@@ -1,5 +1,6 @@
 """Which tasks a worker gets next: priorities, groups, fair shares, cpus and gpus."""
 
+import heapq
 import itertools
 import math
 from typing import Any
@@ -100,10 +101,8 @@ class Scheduler:
         ledger = self._ledger
         room, size = self._share(want, lanes), 0
         batch = []
-        while room > 0 and size < _BATCH_BYTES:
-            entry = lanes[0].first() if len(lanes) == 1 else _first_of(lanes)
-            if entry is None:
-                break
+        first = lanes[0].first if len(lanes) == 1 else _Merged(lanes).first
+        while room > 0 and size < _BATCH_BYTES and (entry := first()):
             if entry.count > room:
                 ledger.cut(entry, room)
             ledger.lease(entry, worker, now)
@@ -133,8 +132,22 @@ def _urgency(lane: Lane) -> tuple[Any, ...]:
     return -owner.depth, first.rank[0], account.busy_workers, account.last_served, first.rank[1]
 
 
-def _first_of(lanes: list[Lane]) -> TaskEntry | None:
-    return min(filter(None, (lane.first() for lane in lanes)), key=lambda entry: entry.rank, default=None)
+class _Merged:
+    """Several lanes read as one, for as long as only their first entries are taken."""
+
+    def __init__(self, lanes: list[Lane]) -> None:
+        self._heads = sorted((entry.rank, index, lane) for index, lane in enumerate(lanes) if (entry := lane.first()))
+
+    def first(self) -> TaskEntry | None:
+        while self._heads:
+            rank, index, lane = self._heads[0]
+            if not (entry := lane.first()):
+                heapq.heappop(self._heads)
+            elif entry.rank == rank:
+                return entry
+            else:
+                heapq.heapreplace(self._heads, (entry.rank, index, lane))
+        return None
 
 
 def _alike(one: Needs, other: Needs) -> bool:

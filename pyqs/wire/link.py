@@ -39,7 +39,9 @@ class Link:
 
     def add(self, method: str, item: Any, cargo: Cargo = NO_CARGO) -> None:
         """Like `tell(method, [item])`, but items that wait together leave in one list."""
-        self._send((_MERGED, method, item, cargo))
+        self._outgoing.append((_MERGED, method, item, cargo))
+        if not self._sender_is_awake:
+            self._rouse()
 
     def ask(self, method: str, *args: Any, cargo: Cargo = NO_CARGO) -> Any:
         return self.question(method, *args, cargo=cargo).result()[0]
@@ -62,12 +64,15 @@ class Link:
     def _send(self, message: tuple[int, str, Any, Cargo]) -> None:
         self._outgoing.append(message)
         if not self._sender_is_awake:
+            self._rouse()
+
+    def _rouse(self) -> None:
+        try:
             self._sender_is_awake = True
-            try:
-                self._wake_sender()
-            except KeyboardInterrupt:  # a notebook carries on after one, and must not find the sender asleep
-                self._wake_sender()
-                raise
+            self._wake_sender()
+        except KeyboardInterrupt:  # a notebook carries on after one, and must not find the sender asleep
+            self._wake_sender()
+            raise
 
     def _next_batch(self) -> tuple[list[Request], list[Blob]]:
         self._sender_is_awake = False

@@ -216,15 +216,19 @@ def test_a_slow_task_holds_up_neither_the_results_before_it_nor_the_tasks_behind
 
 
 def test_a_failing_initializer_breaks_the_cluster_once(caplog):
-    with pyqs.Cluster(2, initializer=fail, initargs=[OSError("no licence")]) as cluster:
-        with pytest.raises(concurrent.futures.BrokenExecutor) as raised:
-            cluster.submit(echo).result(30)
+    with (
+        pyqs.Cluster(2, initializer=fail, initargs=[OSError("no licence")]) as cluster,
+        pytest.raises(concurrent.futures.BrokenExecutor) as raised,
+    ):
+        cluster.submit(echo).result(30)
     assert str(raised.value.__cause__) == "no licence"
     assert caplog.text.count("OSError: no licence") == 1
 
 
 def test_an_initializer_that_crashes_does_not_loop():
-    with pyqs.Cluster(1, initializer=os._exit, initargs=[3]) as cluster:
-        with pytest.raises(concurrent.futures.BrokenExecutor) as raised:
-            cluster.submit(echo).result(30)
+    with (
+        pyqs.Cluster(1, initializer=os._exit, initargs=[3]) as cluster,
+        pytest.raises(concurrent.futures.BrokenExecutor) as raised,
+    ):
+        cluster.submit(echo).result(30)
     assert "exited with status 3" in str(raised.value.__cause__)
