@@ -101,9 +101,9 @@ if __name__ == "__main__":
     loky = rate(100_000, through_joblib)
     with pyqs.Cluster(2) as cluster, joblib.parallel_config(backend=cluster.joblib_backend()):
         imap, ours = rate(2_000_000, lambda items: cluster.imap(echo, items)), rate(100_000, through_joblib)
-    bare = median_of(3, lambda: hooks(definition, 500_000, "--no-journal", "--no-progress"))
-    journalled = median_of(3, lambda: hooks(definition, 500_000, "--no-progress"))
-    watched = median_of(3, lambda: hooks(definition, 500_000, "--dashboard", DASHBOARD_PORT))
+    bare = median_of(3, lambda: hooks(definition, 300_000, "--no-journal", "--no-progress"))
+    journalled = median_of(3, lambda: hooks(definition, 300_000, "--no-progress"))
+    watched = median_of(3, lambda: hooks(definition, 300_000, "--dashboard", DASHBOARD_PORT))
     rows = [
         ["hooks over TCP, no journal", bare, "ProcessPoolExecutor", peer],
         ["hooks over TCP, journal", journalled, "ProcessPoolExecutor", peer],
@@ -112,8 +112,7 @@ if __name__ == "__main__":
         ["joblib", ours, "its default backend", loky],
     ]
     print(table(["empty tasks a second", "pyqs", "peer", "", "ratio"], [[*row, row[1] / row[3]] for row in rows]))
-    hooks(definition, 1_000_000)
-    print(
-        f"Resuming a million finished tasks: {timed(lambda: hooks(definition, 1_000_000, '--resume', workers=0))[0]:.1f} s"
-    )
+    hooks(definition, 1_000_000, "--no-progress")
+    seconds, _ = timed(lambda: hooks(definition, 1_000_000, "--resume", "--no-progress", workers=0))
+    print(f"Resuming a million finished tasks: {seconds:.1f} s")
     print(f"pyqs-manage status with a million tasks queued: {status_seconds(1_000_000):.2f} s")

@@ -156,9 +156,8 @@ def main(names):
     if not names:
         docs = os.path.join(os.path.dirname(os.path.abspath(__file__)), "..", "docs")
         with open(os.path.join(docs, "race.md"), "w") as file:
-            file.write(
-                f"# The race\n\nWritten by `profiles/race.py`; [Performance](performance.md) has the method.\n\n{text}\n"
-            )
+            file.write("# The race\n\nWritten by `profiles/race.py`; [Performance](performance.md) has the method.\n")
+            file.write(f"\n{text}\n")
         chart(results, os.path.join(docs, "race.png"))
 
 

@@ -2,17 +2,20 @@
 
 import contextlib
 import logging
+import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakSet
 
 from pyqs.client.console import Console, LogLevelWatch
 from pyqs.client.dependencies import Dependencies
 from pyqs.client.future import TaskFuture
-from pyqs.errors import ClusterBroken, Error
+from pyqs.errors import ClusterBroken, Error, UsageError
 from pyqs.packing import failures
 from pyqs.packing.packer import Packer
 from pyqs.task import Terms
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("pyqs")
 
+_SHUT_DOWN = "cannot schedule new futures after shutdown"
 _Message = tuple[Notice, tuple[Blob, ...]]
 
 KeyMaker = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any] | None, str], bytes | None]
@@ -41,7 +45,21 @@ class Recipient(Protocol):
     def fail(self, error: BaseException, *, cancelled: bool = False) -> None: ...
 
 
+class Waiting:
+    """Entered by every thread that waits for outcomes."""
+
+    was_interrupted = False  # by Ctrl-C, and nothing has been submitted or waited for since
+
+    def __enter__(self) -> None:
+        self.was_interrupted = False
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.was_interrupted = kind is KeyboardInterrupt
+
+
 class Client:
+    future_class: type[TaskFuture[Any]] = TaskFuture
+
     def __init__(
         self,
         link: Link,
@@ -68,6 +86,8 @@ class Client:
         self._refusal: BaseException | None = None
         self._thread = threading.Thread(target=self._deliver, name="pyqs-results", daemon=True)
         self._awaits_idle = False
+        self.waiting = Waiting()
+        _clients.add(self)
         link.on_notice = self._route
         link.tell("own", name, False, inside)
         self._log_level = LogLevelWatch(link)
@@ -81,7 +101,7 @@ class Client:
         kwargs: Mapping[str, Any] | None,
     ) -> TaskFuture[Any]:
         data, cargo, inputs = self.packer.pack_call(function, args, kwargs)
-        future: TaskFuture[Any] = TaskFuture(self, 0)
+        future: TaskFuture[Any] = self.future_class(self, 0)
         number = future.number = self.register(future, 1)
         note = getattr(function, "__name__", None)
         key = self.make_key(function, args, kwargs, cargo.refs[0]) if self.make_key else None
@@ -97,6 +117,7 @@ class Client:
         with self._lock:
             self.check_open()
             self._log_level.check()
+            self.waiting.was_interrupted = False
             number = self._next_number
             self._next_number += count
             self.pending[number] = recipient
@@ -120,7 +141,19 @@ class Client:
         self.link.tell(method, [span for span in spans if not self._dependencies.drop(span[0])])
 
     def withdraw_all(self) -> None:
-        self.stop_all([(n, getattr(each, "count", 1)) for n, each in self.pending.copy().items()], "withdraw")
+        """When this returns, the futures that will never run are cancelled."""
+        spans = [(number, getattr(each, "count", 1)) for number, each in self.pending.copy().items()]
+        with contextlib.suppress(Error):
+            self.link.ask("withdraw", [span for span in spans if not self._dependencies.drop(span[0])])
+            self.link.ask("count_cpus")  # answered in a later turn than the one that sent the outcomes
+        caught_up = threading.Event()
+        self.post("set", caught_up)
+        while not (self.is_delivering or self._closed.is_set() or caught_up.wait(0.1)):
+            pass
+
+    @property
+    def is_open(self) -> bool:
+        return not self._refusal
 
     def check_open(self) -> None:
         if self._refusal:
@@ -146,25 +179,20 @@ class Client:
 
         return TupleSpace(self.link, self.packer)
 
-    def before_waiting(self) -> None:
-        """A task that is about to wait for its own tasks has something to do here."""
-
-    def after_waiting(self) -> None:
-        pass
-
     def wait_until_idle(self) -> None:
-        self.before_waiting()
-        with self._idle:
+        with self.waiting, self._idle:
             self._awaits_idle = True
             self._idle.wait_for(lambda: not self.pending)
-        self.after_waiting()
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
-        self._refuse(RuntimeError("cannot schedule new futures after shutdown"))
+        self._refuse(RuntimeError(_SHUT_DOWN))
+        if self.waiting.was_interrupted or _is_handling_interrupt():
+            self.abort()  # Ctrl-C does not reach the workers, and the user does not want to wait for them
+            return
         if cancel_futures:
             self.withdraw_all()
         self.post("close")
-        if wait and threading.current_thread() is not self._thread:
+        if wait and not self.is_delivering:
             try:
                 self._closed.wait()
             except KeyboardInterrupt:
@@ -174,11 +202,24 @@ class Client:
     def abort(self) -> None:
         """End everything now, running tasks too."""
         self.post("lost", CancelledError())
-        self._closed.wait()
+        if not self.is_delivering:
+            self._closed.wait()
+
+    @property
+    def is_delivering(self) -> bool:
+        """Whether the caller is a callback, which must not wait for the thread that it runs on."""
+        return threading.current_thread() is self._thread
+
+    def _disown(self) -> None:
+        """A forked child has a copy of the client, but none of its threads."""
+        self._refusal = self.link.error = UsageError("a forked process cannot use its parent's cluster")
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._closed.set()
 
     def _route(self, notice: Notice, blobs: tuple[Blob, ...]) -> None:
         alone = self.pending.get(notice[1][0][0]) if notice[0] == "outcomes" and len(notice[1]) == 1 else None
-        if not (type(alone) is TaskFuture and alone.offer((notice, blobs))):
+        if not (isinstance(alone, TaskFuture) and alone.offer((notice, blobs))):
             self._inbox.put((notice, blobs))
 
     def _refuse(self, error: BaseException) -> None:
@@ -196,6 +237,7 @@ class Client:
                 if notice[0] == "lost":
                     in_order = False
                     self._fail_all(notice[1])
+                self._refuse(RuntimeError(_SHUT_DOWN))
             else:
                 self._heed(notice)
             notice = self.arriving_blobs = ()
@@ -203,6 +245,8 @@ class Client:
                 with self._idle:
                     self._idle.notify_all()
         try:
+            if "space" in vars(self):
+                self.space.end_notifications()
             self.on_close(in_order)
             while not self._inbox.empty():  # the last of the tasks' output
                 self._heed(self._inbox.get()[0])
@@ -227,6 +271,8 @@ class Client:
                 self._console.show(host, records)
             case "demand", _, _, appetite, _:
                 self.appetite = appetite
+            case "set", event:
+                event.set()
             case "warning", text:
                 log.warning("%s", text)
             case "chore_failed", _, data, failure:
@@ -240,6 +286,22 @@ class Client:
         if not cancelled:
             error = ClusterBroken(str(error))
             error.__cause__ = self.chore_failure
-        self._refuse(RuntimeError("cannot schedule new futures after shutdown") if cancelled else error)
+        self._refuse(RuntimeError(_SHUT_DOWN) if cancelled else error)
         while self.pending:
             self.pending.popitem()[1].fail(error, cancelled=cancelled)
+
+
+def _is_handling_interrupt() -> bool:
+    error = sys.exception()
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
+def _disown_all() -> None:
+    for client in _clients:
+        client._disown()
+
+
+_clients: WeakSet[Client] = WeakSet()
+os.register_at_fork(after_in_child=_disown_all)

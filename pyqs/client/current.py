@@ -2,10 +2,13 @@
 
 import math
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
-from pyqs.client.client import Client
+from pyqs.client.client import Client, Waiting
 from pyqs.client.executor import Executor
+from pyqs.client.future import TaskFuture
 from pyqs.client.scope import Scope, get_scope
 from pyqs.packing.packer import Packer
 from pyqs.packing.pickler import Name
@@ -32,7 +35,7 @@ class Current:
         """An executor on the same nodes. While this task waits for one of its futures, it frees its cpus."""
         scope = self._scope
         with _lock:
-            if not scope.executor:
+            if not (scope.executor and scope.executor._client.is_open):  # a forked process needs its own
                 link = RemoteLink(scope.address, scope.key, math.inf)
                 link.open(wait=True)
                 scope.executor = Executor(TaskClient(link, scope))
@@ -61,26 +64,72 @@ class _TaskPacker(Packer):
         return self._cargo
 
 
-class TaskClient(Client):
-    def __init__(self, link: Link, scope: Scope) -> None:
-        self._scope = scope
+class _Loan(Waiting):
+    """While anything in a task waits for that task's children, its cpus are lent to them."""
+
+    def __init__(self, client: Client, scope: Scope) -> None:
+        self._client, self._scope = client, scope
+        self._lock = threading.Lock()
+        self._waiters = 0
         self._lent = False
-        self._lending = threading.Lock()
-        super().__init__(link, f"a task on {scope.host}", packer=_TaskPacker(scope), inside=scope.worker)
 
-    def before_waiting(self) -> None:
-        with self._lending:
-            if not self._lent and self.pending:
+    def __enter__(self) -> None:
+        with self._lock:
+            self._waiters += 1
+            if not self._lent and self._client.pending:
                 self._lent = True
-                self._scope.on_end.append(self._task_ended)
-                self.link.tell("lend", *self._scope.worker)
+                self._client.link.tell("lend", *self._scope.worker)
+                if self._take_back not in self._scope.on_end:
+                    self._scope.on_end.append(self._take_back)
 
-    def after_waiting(self) -> None:
-        with self._lending:
-            if self._lent:
-                self._lent = False
-                self._scope.on_end.remove(self._task_ended)
-                self.link.ask("reclaim", *self._scope.worker)
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._waiters -= 1
+        if not self._waiters and not self._client.is_delivering:
+            self._take_back()
+
+    def _take_back(self, _succeeded: bool = True) -> None:
+        with self._lock:
+            if not self._lent:
+                return
+            self._lent = False
+            answer = self._client.link.question("reclaim", *self._scope.worker)
+        answer.result()
+
+
+class _Watchers(list[Any]):
+    """`concurrent.futures.wait` and `as_completed` put themselves in this list for as long as they wait."""
+
+    def __init__(self, loan: Waiting) -> None:
+        self._loan = loan
+
+    def append(self, waiter: Any) -> None:
+        self._loan.__enter__()
+        super().append(waiter)
+
+    def remove(self, waiter: Any) -> None:
+        super().remove(waiter)
+        self._loan.__exit__(None)
+
+
+class _ChildFuture(TaskFuture[Any]):
+    def __init__(self, client: Client, number: int) -> None:
+        super().__init__(client, number)
+        self._waiters = _Watchers(client.waiting)
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        """This is how asyncio and joblib wait."""
+        self._client.waiting.__enter__()
+        super().add_done_callback(fn)
+        super().add_done_callback(lambda _: self._client.waiting.__exit__(None))
+
+
+class TaskClient(Client):
+    future_class = _ChildFuture
+
+    def __init__(self, link: Link, scope: Scope) -> None:
+        super().__init__(link, f"a task on {scope.host}", packer=_TaskPacker(scope), inside=scope.worker)
+        self.waiting = _Loan(self, scope)
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
         """It serves the worker's later tasks too, so `with` only waits for what was submitted."""
@@ -88,7 +137,3 @@ class TaskClient(Client):
             self.withdraw_all()
         if wait:
             self.wait_until_idle()
-
-    def _task_ended(self, succeeded: bool) -> None:
-        self._scope.on_end.append(self._task_ended)
-        self.after_waiting()

@@ -85,7 +85,9 @@ class Executor(concurrent.futures.Executor):
 
     @property
     def space(self) -> "TupleSpace":
-        return self._client.space
+        view = copy.copy(self._client.space)
+        vars(view)["_origin"] = self
+        return view
 
     def status(self) -> dict[str, Any]:
         """A snapshot of the server's state, as `pyqs-manage status --json` prints it."""
@@ -104,7 +106,8 @@ class Executor(concurrent.futures.Executor):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if isinstance(error, KeyboardInterrupt):
+        # Under `asyncio.run`, Ctrl-C arrives as a cancellation.
+        if isinstance(error, (KeyboardInterrupt, getattr(sys.modules.get("asyncio"), "CancelledError", ()))):
             self._client.abort()
         else:
             self.shutdown()
@@ -133,7 +136,9 @@ class Executor(concurrent.futures.Executor):
         total = min((len(each) for each in inputs if isinstance(each, Sized)), default=None) if progress else None
         bar = MapProgress(getattr(fn, "__name__", "map"), total, self.status) if progress else None
         feeder = Feeder(self._client, self._terms, fn, inputs)
-        return Mapping(feeder, ordered=ordered, return_exceptions=keep, progress=bar)
+        mapping = Mapping(feeder, ordered=ordered, return_exceptions=keep, progress=bar)
+        mapping.keep_alive = self
+        return mapping
 
     def _shut_down_when_forgotten(self) -> None:
         """As with `ProcessPoolExecutor`, what was submitted is finished before the interpreter exits."""

@@ -48,36 +48,25 @@ class TaskFuture(Future[T]):
         self._condition: Any = _Condition()
         self._state = PENDING
         self._result = self._exception = None
-        self._watchers: list[Any] = []
+        self._waiters = []
         self._done_callbacks: list[Callable[[Future[T]], object]] = []
         self._client, self.number = client, number
 
-    @property
-    def _waiters(self) -> list[Any]:  # type: ignore[override]
-        """`wait` and `as_completed` reach for this when they are about to wait."""
-        if self._state == PENDING:
-            self._client.before_waiting()
-        return self._watchers
-
     def result(self, timeout: float | None = None) -> T:
-        try:
-            if self._state == PENDING:
-                self._client.before_waiting()
+        if self._state == PENDING:
+            with self._client.waiting:
                 if timeout is None:
                     self._collect()
-            return super().result(timeout)
-        finally:
-            self._client.after_waiting()
+                super().exception(timeout)
+        if self._exception is not None:  # the base class takes an exception whose length is 0 for none
+            raise self._exception
+        return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if self._state == PENDING:
-            self._client.before_waiting()
-        return super().exception(timeout)
-
-    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        if self._state == PENDING:
-            self._client.before_waiting()  # which is how asyncio waits
-        super().add_done_callback(fn)
+        if self._state != PENDING:
+            return super().exception()
+        with self._client.waiting:
+            return super().exception(timeout)
 
     def cancel(self) -> bool:
         if self._state == PENDING and self._client.stop(self.number, "withdraw"):
@@ -124,7 +113,7 @@ class TaskFuture(Future[T]):
             return True
         try:
             value = parcel.load(data)
-        except Exception as problem:
+        except failures.LOAD_ERRORS as problem:
             self.set_exception(failures.unloadable_result(problem))
         else:
             self.set_result(value)

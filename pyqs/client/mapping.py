@@ -24,6 +24,7 @@ class Mapping:
     def __init__(self, feeder: Feeder, *, ordered: bool, return_exceptions: bool, progress: MapProgress | None) -> None:
         self._feeder, self._ordered, self._return_exceptions = feeder, ordered, return_exceptions
         self._progress = progress
+        self.keep_alive: object = None  # its executor, which shuts down when it is collected
         self._consumed = self._bytes_back = 0
         self._early: dict[int, Piece] = {}
         self._deadline = math.inf
@@ -115,17 +116,15 @@ class Mapping:
         feeder = self._feeder
         with contextlib.suppress(Empty):
             return feeder.arrived.get_nowait()
-        feeder.client.before_waiting()
-        try:
-            left = max(0, self._deadline - time.monotonic())
-            return feeder.arrived.get(timeout=_FLUSH_SECONDS if self._reading else min(left, threading.TIMEOUT_MAX))
-        except Empty:
-            if left < math.inf:
+        with feeder.client.waiting:
+            while self._reading:
+                with contextlib.suppress(Empty):
+                    return feeder.arrived.get(timeout=_FLUSH_SECONDS)
+                feeder.flush()  # the input is slow, so what has been read of it must not wait for more
+            try:
+                return feeder.arrived.get(timeout=min(max(0, self._deadline - time.monotonic()), threading.TIMEOUT_MAX))
+            except Empty:
                 raise TimeoutError("the map did not finish within its timeout") from None
-            feeder.flush()
-            return _WAKE_UP
-        finally:
-            feeder.client.after_waiting()
 
     def _values(self, piece: Piece) -> Iterator[Any] | list[Any]:
         if future := piece.future:
@@ -140,7 +139,7 @@ class Mapping:
     def _load(self, value: Any) -> Any:
         try:
             return parcel.load(value[0]) if type(value) is list else value
-        except Exception as problem:
+        except failures.LOAD_ERRORS as problem:
             return self._failed(failures.unloadable_result(problem))
 
     def _failed(self, error: BaseException) -> BaseException:

@@ -59,6 +59,10 @@ class TupleSpace:
         self._link.ask("await_tuple", ticket, f"on {event}", _encode(pattern), None)
         return notification
 
+    def end_notifications(self) -> None:
+        for notification in list(self._notifications.values()):
+            notification.close()
+
     def _await(self, kind: str, pattern: Tuple, timeout: float | None) -> Tuple:
         request = kind, _encode(pattern), _seconds(timeout, "timeout")
         ticket = next(self._tickets)
@@ -132,7 +136,7 @@ def _plain(value: Any) -> Any:
         if any(item is OPAQUE for item in items):
             return OPAQUE
         return value if type(value) is tuple and all(a is b for a, b in zip(items, value, strict=True)) else items
-    if type(value).__module__ == "numpy" and value.shape == () and type(value.item()) in _PLAIN:
+    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () and type(value.item()) in _PLAIN:
         return value.item()
     return OPAQUE
 
@@ -142,7 +146,7 @@ def _encode(pattern: Tuple) -> Pattern:
 
 
 def _encode_field(field: Any) -> tuple[int, Any]:
-    if field is None:
+    if field is None or field is object:
         return ANY, None
     if isinstance(field, type) and (names := [kind.__name__ for kind in _PLAIN if issubclass(kind, field)]):
         return TYPE, tuple(names)

@@ -192,7 +192,7 @@ class Runner:
             else:
                 try:
                     result = parcel.load(data)
-                except Exception as problem:
+                except failures.LOAD_ERRORS as problem:
                     error = failures.unloadable_result(problem)
             self.conclude(number, result, error, failure)
             if clock() - drawn > _SLOW_HOOK and not (self._stopping or server.is_exiting):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,7 @@ class LocalLauncher:
         self._stopping = False
         self._failure: Error | None = None
         self._spawn()  # at once, so that the node's imports overlap with the caller's
+        _launchers.add(self)
 
     def run(self, on_up: Callable[[], None]) -> None:
         deaths = 0
@@ -106,7 +108,19 @@ class LocalLauncher:
     def _cut_lifeline(self) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError, ValueError):
-            # Closing alone would go unnoticed while a process that the user forked holds a copy.
+            # This tells the node that we are still alive, and will clean up ourselves.
             self._process.stdin.write(b"\n")
         with contextlib.suppress(OSError):
             self._process.stdin.close()
+
+
+def _drop_lifelines() -> None:
+    """A process that the user forks must not keep the nodes alive after their owner has been killed."""
+    for launcher in _launchers:
+        if not launcher._failure and (lifeline := launcher._process.stdin) and not lifeline.closed:
+            with open(os.devnull, "wb") as nothing:
+                os.dup2(nothing.fileno(), lifeline.fileno(), inheritable=False)
+
+
+_launchers: "weakref.WeakSet[LocalLauncher]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_drop_lifelines)

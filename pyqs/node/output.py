@@ -37,7 +37,7 @@ def capture(stdout: int, stderr: int, running: RunningTask) -> None:
 
 def _text_stream(fd: int, running: RunningTask) -> Any:
     """Unbuffered, so that a crash loses nothing. The supervisor puts the lines together."""
-    return io.TextIOWrapper(_MarkedFile(fd, running), "utf-8", "backslashreplace", write_through=True)
+    return _SharedText(_MarkedFile(fd, running), "utf-8", "backslashreplace", write_through=True)
 
 
 def _flush_c_stdout_by_line() -> None:
@@ -59,6 +59,11 @@ def _write_marked(fd: int, mark: tuple[int, str | None, bool], data: bytes) -> N
     rest = memoryview(data.join(_marks(mark)))
     while rest:
         rest = rest[os.write(fd, rest) :]
+
+
+class _SharedText(io.TextIOWrapper):
+    def close(self) -> None:
+        """It stays open: the worker's later tasks need it."""
 
 
 class _MarkedFile(io.FileIO):

@@ -67,11 +67,17 @@ def live(settings: NodeSettings, scratch: str, number: int, fds: list[int]) -> i
     output.capture(stdout, stderr, worker.running_task)
     faulthandler.enable(2, all_threads=False)
     worker.run()
+    board.cells[at.PHASE] = at.IDLE
+    threading._shutdown()  # type: ignore[attr-defined]  # waits for threads that tasks have started
     atexit._run_exitfuncs()
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     return 0
+
+
+def _end_forked_child(_succeeded: bool) -> None:
+    os._exit(0)
 
 
 def _load(path: str) -> None:
@@ -108,6 +114,8 @@ class Worker:
             task_id=lambda: self._cells[at.CURSOR] + self._cells[at.ID_OFFSET],
         )
         set_scope(self._scope)
+        # A process that a task forks must not return into this loop and answer in the worker's name.
+        os.register_at_fork(after_in_child=lambda: self._scope.on_end.append(_end_forked_child))
         self._calculator = Calculator(board, worlds, self._scope)
         self._appetite = Appetite()
         self._width = Width()

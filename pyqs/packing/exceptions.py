@@ -18,6 +18,8 @@ def reduce(error: BaseException) -> Any:
         return NotImplemented
     reduced: Any = base.__reduce__(error)
     _, args, *rest = reduced
+    if isinstance(error, BaseExceptionGroup):  # a subclass's `__new__` may take other arguments
+        args = error.message, list(error.exceptions)
     state = dict(rest[0] or {}) if rest else {}
     if isinstance(error, AttributeError):
         state.pop("obj", None)  # the object that lacked the attribute may be anything, of any size

@@ -13,6 +13,9 @@ from pyqs.packing import parcel
 from pyqs.packing.pickler import Pickler
 from pyqs.wire.messages import Failure
 
+LOAD_ERRORS = (Exception, SystemExit)
+"""Unpickling imports modules, and one that is also a program may exit."""
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_TEXT = 20_000
 _OUR_OWN = {"crashed": WorkerCrashed, "timeout": TaskTimeout}
@@ -75,7 +78,7 @@ def unpack(data: bytes, failure: Failure) -> BaseException:
     else:
         try:
             error = parcel.load(data)
-        except Exception as problem:
+        except LOAD_ERRORS as problem:
             reason = _summary(problem)
             error = RemoteError(f"the task raised {failure.summary}, which could not be unpickled here: {reason}")
     if failure.traceback:

@@ -12,7 +12,6 @@ from typing import Any
 from cloudpickle import cloudpickle
 
 from pyqs.packing import arrays, exceptions, functions, scripts
-from pyqs.packing.functions import ANY_MODULE as ANY_MODULE
 from pyqs.packing.parcel import ParcelWriter
 from pyqs.wire import blobs, likeness
 from pyqs.wire.blobs import Blob

@@ -142,6 +142,9 @@ class Dispatcher:
 
     def lend(self, worker: WorkerRecord) -> None:
         """A task waits for tasks of its own: they get its cpus, and a worker to run in."""
+        if worker in worker.node.resuming:
+            worker.node.resuming.remove(worker)
+            self._stirred[worker.node] = None
         if worker.claim and not worker.lent:
             node = worker.node
             worker.lent = True

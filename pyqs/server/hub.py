@@ -126,6 +126,7 @@ class Hub:
                 action(ended)
             self.owners.deliver(ended)
         if dispatcher.orders:
+            self.owners.cut_off_cancelled()
             self.nodes.send_orders()
             self.workers.wake_for_chores()
         self.workers.answer()

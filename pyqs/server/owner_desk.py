@@ -153,6 +153,12 @@ class OwnerDesk:
         if seat and seat.session.is_remote:
             seat.session.send("warning", text)
 
+    def cut_off_cancelled(self) -> None:
+        """A cancelled task lives until its supervisor has heard. Meanwhile it must take no tuple to its grave."""
+        for seat in list(self._seats.values()):
+            if seat.worker and seat.worker.claim and not seat.worker.held:
+                seat.session.end("its task was cancelled")
+
     def end_all(self) -> None:
         for seat in list(self._seats.values()):
             seat.session.end("shut down")

@@ -76,7 +76,7 @@ class WorkerDesk:
             if batch:
                 self._send_tasks(self._seats[worker], batch)
             else:
-                self._reclaims.pop(worker).reply(None)
+                self._answer_reclaim(worker)
         while self._top_ups:
             seat, want = self._top_ups.pop()
             if seat.call and want < 0:
@@ -120,6 +120,7 @@ class WorkerDesk:
 
     def lend(self, call: Call, node_id: str, number: int) -> None:
         if worker := self.find(node_id, number):
+            self._answer_reclaim(worker)  # another of its threads has begun to wait
             self._dispatcher.lend(worker)
 
     def reclaim(self, call: Call, node_id: str, number: int) -> object:
@@ -160,9 +161,12 @@ class WorkerDesk:
         seat.call = None
         seat.worker.node.idle.pop(seat.worker, None)
 
-    def _forget(self, worker: WorkerRecord) -> None:
+    def _answer_reclaim(self, worker: WorkerRecord) -> None:
         if call := self._reclaims.pop(worker, None):
             call.reply(None)
+
+    def _forget(self, worker: WorkerRecord) -> None:
+        self._answer_reclaim(worker)
         if seat := self._seats.pop(worker, None):
             seat.connection.stream.close()
 

@@ -137,10 +137,7 @@ class _PyroCall(Call):
         )
 
     def send(self, kind: int, flags: int, value: Any) -> None:
-        if self._serializer == _MARSHAL:
-            data = marshal.dumps(value)
-        else:
-            data = _serializer(self._serializer).dumps(value)
+        data = (marshal if self._serializer == _MARSHAL else _serializer(self._serializer)).dumps(value)
         message = protocol.SendingMessage(kind, flags, self._sequence, self._serializer, data)
         self.connection.stream.write(message.data)
 

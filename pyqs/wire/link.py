@@ -32,7 +32,7 @@ class Link:
         self._sender_is_awake = False
         self._numbers = itertools.count(1)
         self._questions: dict[int, Future[tuple[Any, tuple[Blob, ...]]]] = {}
-        self._error: errors.Error | None = None
+        self.error: errors.Error | None = None
 
     def tell(self, method: str, *args: Any, cargo: Cargo = NO_CARGO) -> None:
         self._send((0, method, args, cargo))
@@ -51,8 +51,8 @@ class Link:
         number = next(self._numbers)
         answer = self._questions[number] = Future()
         self._send((number, method, args, cargo))
-        if self._error:
-            self._fail_questions(self._error)
+        if self.error:
+            self._fail_questions(self.error)
         return answer
 
     def close(self) -> None:
@@ -105,7 +105,7 @@ class Link:
                 answer.set_result((notice[2], blobs))
 
     def _fail_questions(self, error: errors.Error) -> None:
-        self._error = error
+        self.error = error
         for answer in list(self._questions.values()):
             with contextlib.suppress(InvalidStateError):
                 answer.set_exception(error)

@@ -73,7 +73,7 @@ class RemoteLink(Link):
 
     def _post(self) -> None:
         sent = 0
-        while not self._error and (self._outgoing or not self._closing):
+        while not self.error and (self._outgoing or not self._closing):
             if not self._outgoing:
                 self._sender_is_awake = False
                 if not self._outgoing:

@@ -103,6 +103,11 @@ def test_an_attribute_that_cannot_be_pickled_does_not_cost_the_class(cluster):
     assert type(error) is Awkward and error.code == 7 and "lock" in error.lock
 
 
+class Exits:
+    def __reduce__(self):
+        return sys.exit, (3,)
+
+
 class Unloadable:
     def __reduce__(self):
         return fail, (ValueError("not here"),)
@@ -113,6 +118,7 @@ class Unloadable:
     [
         ((threading.Lock,), "result, a lock, could not be pickled"),
         ((Unloadable,), "result could not be unpickled here: ValueError: not here"),
+        ((Exits,), "result could not be unpickled here: SystemExit"),
         ((echo, Unloadable()), "task could not be unpickled on"),
         ((lambda: fail(ValueError(Unloadable())),), "raised ValueError: .*could not be unpickled here"),
         ((fail, KeyboardInterrupt()), "raised KeyboardInterrupt"),
@@ -163,10 +169,26 @@ def test_cancel_ends_a_running_task_and_the_slot_goes_on(gate):
         wait_until(lambda: not any(is_alive(int(pid)) for pid in gate.values))
 
 
-def test_a_process_forked_by_a_task_does_not_become_a_worker(cluster):
+@pytest.mark.parametrize(("end", "status"), [(sys.exit, 5), (echo, 0)])
+def test_a_process_forked_by_a_task_does_not_become_a_worker(cluster, end, status):
     def work():
         if not (pid := os.fork()):
-            sys.exit(5)
+            return end(5)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
-    assert cluster.submit(work).result(30) == 5
+    assert cluster.submit(work).result(30) == status
+
+
+def test_an_exception_that_is_falsy_is_still_raised(cluster):
+    class Empty(Exception):
+        def __len__(self):
+            return 0
+
+    with pytest.raises(Empty):
+        cluster.submit(fail, Empty()).result()
+
+
+def test_a_task_that_closes_stdout_harms_no_other():
+    with pyqs.Cluster(1) as cluster:
+        cluster.submit(lambda: sys.stdout.close())
+        assert cluster.submit(print, "still open").exception() is None

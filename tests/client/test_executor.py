@@ -103,7 +103,7 @@ def test_shutdown_waits_refuses_and_can_cancel(gate):
     cluster.shutdown(wait=False, cancel_futures=True)
     with pytest.raises(RuntimeError, match="after shutdown"):
         cluster.submit(echo)
-    wait_until(waiting.cancelled)
+    assert waiting.cancelled()
     gate.open()
     cluster.shutdown()
     assert [future.result(0) for future in running] == ["blocker"] * 2

@@ -1,9 +1,11 @@
 """`imap`, futures as arguments, and tasks inside tasks."""
 
+import asyncio
 import concurrent.futures
 import itertools
 import multiprocessing
 import threading
+import time
 
 import pytest
 
@@ -127,3 +129,59 @@ def test_current_works_only_inside_a_task(cluster):
     assert list(cluster.map(lambda _: pyqs.current().id, range(3))) == [1, 2, 3]
     with pytest.raises(pyqs.Error, match="only inside a task"):
         pyqs.current()
+
+
+def by_as_completed(cluster):
+    return [future.result() for future in concurrent.futures.as_completed(cluster.submit(nap, n) for n in range(4))]
+
+
+def by_asyncio(cluster):
+    async def gather():
+        return await asyncio.gather(*(asyncio.wrap_future(cluster.submit(nap, n)) for n in range(4)))
+
+    return asyncio.run(gather())
+
+
+def by_threads(cluster):
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        return list(threads.map(lambda n: cluster.submit(nap, n).result(), range(4)))
+
+
+def by_joblib(cluster):
+    import joblib
+
+    with joblib.parallel_config(backend=cluster.joblib_backend()):
+        return joblib.Parallel()(joblib.delayed(nap)(n) for n in range(4))
+
+
+def nap(value):
+    time.sleep(0.03)
+    return value
+
+
+@pytest.mark.parametrize("way", [by_as_completed, by_asyncio, by_threads, by_joblib])
+def test_no_way_of_waiting_inside_a_task_deadlocks(way):
+    with pyqs.Cluster(1) as cluster:
+        future = cluster.submit(lambda: way(pyqs.current().cluster))
+        concurrent.futures.wait([future], timeout=60)
+        cluster.cancel(future)
+    assert sorted(future.result()) == [0, 1, 2, 3]
+
+
+def test_a_task_has_its_cpu_back_before_it_goes_on_after_a_wait():
+    def span():
+        return time.monotonic(), nap(0), time.monotonic()
+
+    def parent():
+        first, second = (pyqs.current().cluster.submit(span) for _ in range(2))
+        concurrent.futures.wait([first])
+        return span(), second.result()
+
+    with pyqs.Cluster(1) as cluster:
+        earlier, later = sorted(cluster.submit(parent).result(60))
+    assert earlier[2] <= later[0]
+
+
+def test_a_lazy_map_and_the_space_keep_their_cluster_alive():
+    assert list(pyqs.Cluster(1).imap(abs, range(3))) == [0, 1, 2]
+    assert pyqs.Cluster(1).space.read_all(("anything",)) == []

@@ -11,6 +11,7 @@ from tests.support import is_alive, wait_until
     ("field", "matching"),
     [
         (None, [1, 2.0, "abc", b"abc", (1, "x"), [1]]),
+        (object, [1, 2.0, "abc", b"abc", (1, "x"), [1]]),
         (int, [1]),
         (tuple, [(1, "x")]),
         (re.compile("b."), ["abc"]),
@@ -82,8 +83,8 @@ def test_a_taker_that_is_gone_swallows_nothing(cluster):
     taker = cluster.submit(wait_for_ever)
     _, worker = cluster.space.take(("waiting", None), timeout=30)
     cluster.cancel(taker)
+    cluster.space.write(("prize",))  # before it has died
     wait_until(lambda: not is_alive(worker))
-    cluster.space.write(("prize",))
     assert cluster.space.take(("prize",), timeout=30) == ("prize",)
 
 

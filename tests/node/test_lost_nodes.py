@@ -139,6 +139,37 @@ def test_a_script_takes_its_workers_and_their_children_with_it(script, tmp_path,
     assert not list(tmp_path.glob("pyqs-*"))
 
 
+@pytest.mark.parametrize("handler", ["finally: cluster.shutdown()", "except KeyboardInterrupt: sys.exit(1)"])
+def test_one_ctrl_c_is_enough_for_a_script_that_handles_it(script, tmp_path, handler):
+    program = script(f"""
+        import os, pyqs, sys, time
+        cluster = pyqs.Cluster(1)
+        try: cluster.submit(lambda: (os.mkdir("started"), time.sleep(600))).result()
+        {handler}
+    """)
+    wait_until((tmp_path / "started").exists)
+    program.process.send_signal(signal.SIGINT)
+    assert program.wait(5).status != 0
+
+
+def test_a_forked_child_neither_uses_the_cluster_nor_keeps_it_alive(script):
+    program = script("""
+        import os, pyqs, time
+        with pyqs.Cluster(1) as cluster:
+            worker = cluster.submit(os.getpid).result()
+            if not os.fork():
+                try: cluster.submit(print)
+                except pyqs.Error: cluster.shutdown(); print(worker, os.getpid(), flush=True)
+            time.sleep(600)
+    """)
+    worker, child = map(int, wait_until(lambda: program.stdout).split())
+    program.process.kill()
+    try:
+        wait_until(lambda: not is_alive(worker), timeout=5)
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
 def test_a_node_gives_up_when_its_patience_runs_out(start, tmp_path):
     node = start("pyqs-node", f"PYRO:pyqs@./u:{tmp_path}/none", "--patience", 0.2).wait()
     assert node.status == 1 and "cannot reach a server" in node.stderr
