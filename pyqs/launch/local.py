@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -26,16 +27,18 @@ _PACKAGE_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(
 def start_python(place: Node, code: str, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
     """Run `code`, which may import pyqs, with the `directory`, `python`, `setup`, `env` and `nice` of `place`."""
     # -P keeps a `random.py` in the current directory from shadowing what we import.
-    command = [os.fspath(place.python or sys.executable), "-P", "-c"]
+    command = [os.path.expanduser(place.python or sys.executable), "-P", "-c"]
     command += [f"import sys; sys.path.append(sys.argv.pop()); {code}", *arguments, _PACKAGE_HOME]
     if place.nice:
         command = ["nice", "-n", str(place.nice), *command]
     if place.setup:
-        command = ["sh", "-ec", f'{{\n{place.setup}\n}} </dev/null\nexec "$@"', "sh", *command]
+        shell = shutil.which("bash") or "sh"  # as on a remote host: `source` is no command of sh
+        setup = place.setup.replace("\r\n", "\n")
+        command = [shell, "-ec", f'{{\n{setup}\n}} </dev/null\nexec "$@"', "setup", *command]
     try:
         return subprocess.Popen(
             command,
-            cwd=place.directory,
+            cwd=place.directory and os.path.expanduser(place.directory),
             env={**os.environ, **(place.env or {})},
             start_new_session=True,  # Ctrl-C reaches the owner alone, which then ends the run in order
             **options,

@@ -2,11 +2,11 @@
 
 import logging
 import os
-import shutil
 import socket
 import tempfile
 
 from pyqs.errors import Error, UsageError
+from pyqs.files.disk import Disk
 from pyqs.node import resources
 from pyqs.node.settings import NodeSettings
 from pyqs.node.supervisor import Supervisor
@@ -16,6 +16,10 @@ log = logging.getLogger("pyqs")
 
 def run(settings: NodeSettings) -> int:
     """Returns the exit status. This forks, so the process must have no other thread."""
+    if not log.handlers:  # a launcher has started it, and its messages mingle with others
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("pyqs-node: %(message)s"))
+        log.addHandler(handler)
     settings.host = settings.host or socket.gethostname()
     settings.processes = settings.processes or resources.usable_cores()
     scratch = tempfile.mkdtemp(prefix="pyqs-node-")
@@ -28,4 +32,4 @@ def run(settings: NodeSettings) -> int:
         log.error("%s", error)
         return 2 if isinstance(error, UsageError) else 1
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        Disk().remove_if_possible(scratch)

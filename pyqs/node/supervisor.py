@@ -5,14 +5,15 @@ import importlib.util
 import itertools
 import logging
 import os
-import shutil
 import signal
 import sys
 import threading
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from pyqs.errors import Error, Refused, Unreachable
+from pyqs.files.disk import Disk
 from pyqs.node import board as at
 from pyqs.node import forker, resources, worker
 from pyqs.node.forwarding import Forwarder
@@ -181,7 +182,7 @@ class Supervisor:
         del self._wards[ward.number]
         self._output.finish(ward.taps)
         ward.ended(status)
-        shutil.rmtree(worker.scratch_of(self._scratch, ward.number), ignore_errors=True)
+        Disk().remove_if_possible(worker.scratch_of(self._scratch, ward.number))
         phase = ward.cells[at.PHASE]
         if status == worker.CANNOT_LOAD and phase == at.LOADING:
             self._finish(2)  # the worker has said why
@@ -230,16 +231,14 @@ class Supervisor:
     def _lifeline_cut(self, _events: int) -> None:
         self._loop.watch(0, 0)
         owner_is_dead = not os.read(0, 1)
-        self._finish(0)
-        for folder in self._settings.leftovers if owner_is_dead else ():
-            shutil.rmtree(folder, ignore_errors=True)
+        self._finish(0, [self._scratch, *self._settings.leftovers] if owner_is_dead else ())
 
     def _give_up(self, error: Error) -> None:
         if self._status is None:
             log.error("%s", error)
             self._finish(1)
 
-    def _finish(self, status: int) -> None:
+    def _finish(self, status: int, leftovers: Iterable[str] = ()) -> None:
         if self._status is None:
             self._status = status
             self._loop.watch(self._forker.fd, 0)
@@ -248,12 +247,14 @@ class Supervisor:
                 self._output.finish(ward.taps)
                 ward.ended(None)
             self._wards.clear()
+            for folder in leftovers:  # before the goodbye, which waits in vain if it leads through a dead owner
+                Disk().remove_if_possible(folder)
             self._link.close()
             self._loop.stop()
 
     def _orphaned(self) -> None:
         """Runs in the forker, once the supervisor has been killed and the workers have been ended."""
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        Disk().remove_if_possible(self._scratch)
         with (
             contextlib.suppress(Error),
             Channel(self._address, self._settings.key, _FAREWELL_SECONDS) as channel,

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import pyqs
-from tests.support import is_alive, wait_until
+from tests.support import is_alive, require, wait_until
 
 
 @pytest.fixture(params=["local", "ssh", "asyncssh", "slurm"])
@@ -47,7 +47,7 @@ def test_the_options_of_a_node(node, write, tmp_path):
         group="fast",
         directory=directory,
         env={"GIVEN": "it's $5"},
-        setup='export MADE="$GIVEN!"',
+        setup=f"source {write('activate', 'export MADE=$GIVEN!')}\r\ntrue\r\n",
         nice=2,
     )
     with pyqs.Cluster(hosts=[described]) as cluster:
@@ -70,7 +70,8 @@ def test_a_load_file_that_fails_breaks_the_cluster(node, write, capfd):
     broken = node(processes=1, load=write("broken.py", "raise KeyError('in the file')"))
     with pytest.raises(pyqs.Error, match="no node is left") as caught, pyqs.Cluster(hosts=[broken]) as cluster:
         cluster.submit(int).result()
-    assert "in the file" in f"{caught.value}{capfd.readouterr().err}"
+    said = f"{caught.value}{capfd.readouterr().err}"
+    assert "pyqs-node: cannot load" in said and "in the file" in said
 
 
 def test_a_node_that_is_killed_is_replaced(node, tmp_path):
@@ -98,3 +99,29 @@ def test_nothing_outlives_the_run(node):
     with pyqs.Cluster(hosts=[node(processes=1)]) as cluster:
         pids = cluster.submit(start_daemon).result()
     wait_until(lambda: not any(map(is_alive, pids)), timeout=5)
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_read_only_folders_of_a_task_are_removed(write, tmp_path, crashes):
+    powerless = f"{require('setpriv')} --bounding-set=-dac_override" if os.getuid() == 0 else ""
+    python = write("python", f'#!/bin/sh\nexec {powerless} {sys.executable} "$@"')
+    python.chmod(0o700)
+    (scratch := tmp_path / "scratch").mkdir()
+
+    def task():
+        folder = pyqs.Temporary.directory().parent.with_name("locked")
+        (folder / "inside").mkdir(parents=True)
+        folder.chmod(0o500)
+        if crashes:
+            os._exit(1)
+
+    with pyqs.Cluster(hosts=[pyqs.Node(processes=1, python=python, env={"TMPDIR": scratch})]) as cluster:
+        error = cluster.submit(task).exception()
+        assert isinstance(error, pyqs.WorkerCrashed) if crashes else error is None
+    wait_until(lambda: not os.listdir(scratch), timeout=5)
+
+
+def test_a_tilde_is_the_home_directory_here_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pyqs.Cluster(hosts=[pyqs.Node(processes=1, directory="~")]) as cluster:
+        assert cluster.submit(os.getcwd).result() == str(tmp_path)

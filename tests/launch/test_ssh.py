@@ -122,10 +122,24 @@ def test_a_killed_owner_leaves_nothing_after_the_nodes_patience(sshd, script):
 def test_a_keeper_that_is_killed_is_replaced(sshd):
     with pyqs.Cluster(hosts=[sshd.node(processes=1)]) as cluster:
         worker = cluster.submit(os.getpid).result()
-        psutil.Process(worker).parents()[2].kill()
+        _, supervisor, keeper, *_ = psutil.Process(worker).parents()
+        keeper.kill()
         wait_until(lambda: not is_alive(worker))
         assert cluster.submit(os.getpid).result(20) != worker
+    wait_until(lambda: not is_alive(supervisor.pid))  # nobody is left to wait for it
     assert not os.listdir(sshd.tmp)
+
+
+def test_the_folder_of_a_keeper_that_was_killed_with_its_node_is_removed(sshd):
+    with pyqs.Cluster(hosts=[sshd.node(processes=1)]) as cluster:
+        worker = cluster.submit(os.getpid).result()
+        _, supervisor, keeper, *_ = psutil.Process(worker).parents()
+        keeper.suspend()
+        supervisor.kill()
+        keeper.kill()
+        wait_until(lambda: not is_alive(worker))
+        assert cluster.submit(os.getpid).result(20) != worker
+    wait_until(lambda: not os.listdir(sshd.tmp))
 
 
 def test_more_hosts_than_sshd_lets_log_in_at_once(sshd, caplog):

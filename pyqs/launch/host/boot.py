@@ -22,6 +22,12 @@ def unpack(folder: str, archive: bytes) -> None:
             file.write(data)
 
 
+def remove(folder: str) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def start_keeper(archives: list[bytes], order: dict[str, object]) -> str:
     folder = os.path.abspath(tempfile.mkdtemp(prefix="pyqs-host-"))
     try:
@@ -34,9 +40,7 @@ def start_keeper(archives: list[bytes], order: dict[str, object]) -> str:
 
         keeper.start(folder, order)
     except BaseException:
-        import shutil
-
-        shutil.rmtree(folder, ignore_errors=True)
+        remove(folder)
         raise
     return folder
 
@@ -51,7 +55,9 @@ def main() -> None:
         try:
             os.chdir(folder)  # its whole path may be too long for a socket
             door.connect(DOOR)
-        except OSError:
+        except OSError as error:
+            if isinstance(error, ConnectionRefusedError):  # the keeper was killed, perhaps with its whole host
+                remove(folder)
             os.write(1, f"\n{mark}gone\n".encode())
             return
         os.write(1, os.fsencode(f"\n{mark}{folder}\n"))
