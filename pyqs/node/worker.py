@@ -80,6 +80,11 @@ def _end_forked_child(_succeeded: bool) -> None:
     os._exit(0)
 
 
+def _unless_refused(outcome: Outcome, refused: dict[str, str]) -> Outcome:
+    failed = freight.failure_of(outcome[3], refused)
+    return (outcome[0], outcome[1], failed[0], (), tuple(failed[1])) if failed else outcome
+
+
 def _load(path: str) -> None:
     name = os.path.splitext(os.path.basename(path))[0]
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
@@ -228,7 +233,8 @@ class Worker:
     def _send(
         self, outcomes: list[Outcome], blobs: list[Blob], floor: int, want: int, idle: bool, channel: Channel
     ) -> Any:
-        freight.upload(channel.call, blobs)
+        if blobs and (refused := freight.upload(channel.call, blobs)):
+            outcomes = [_unless_refused(outcome, refused) for outcome in outcomes]
         if not self._server_changed:
             return channel.call("exchange", outcomes, floor, self._cells[at.RECEIVED], want, idle)
         # Task ids mean nothing to a restarted server, but one that resumes the same journal knows the keys.

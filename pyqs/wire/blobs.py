@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import os
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -45,6 +46,9 @@ class Blob:
 
 
 known: "weakref.WeakValueDictionary[str, Blob]" = weakref.WeakValueDictionary()
+
+refusals: deque[tuple[str, str]] = deque(maxlen=1024)
+"""(id, reason) for the latest blobs that this process could not take in. Whoever needs one is told why."""
 
 
 def capture(data: bytes | memoryview) -> Blob:
@@ -92,7 +96,7 @@ def recall(blob_id: str) -> Blob | None:
 def find(blob_id: str) -> Blob:
     if blob := known.get(blob_id):
         return blob
-    raise Error("the data of a task is no longer on the server")
+    raise Error(dict(refusals.copy()).get(blob_id, "the data of a task is no longer on the server"))
 
 
 def size_of(cargo: Iterable[Blob]) -> int:

@@ -7,6 +7,7 @@ Any other peer sends pieces, between which other traffic gets its turn.
 import contextlib
 import fcntl
 import os
+import pickle
 import socket
 import struct
 import weakref
@@ -14,10 +15,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
-from pyqs.errors import Error
+from pyqs.errors import Error, Unreachable
 from pyqs.wire import blobs, memory
 from pyqs.wire.blobs import LARGE, Blob
 from pyqs.wire.endpoint import Call, Connection, Methods
+from pyqs.wire.messages import Failure
 from pyqs.wire.pool import pool
 from pyqs.wire.segments import Segment, has_memfd
 
@@ -31,23 +33,51 @@ _CACHE_BLOBS = 1024
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
-def upload(call: Caller, cargo: Iterable[Blob]) -> None:
-    """See that the server has these blobs. It holds them for the next message on this connection."""
+def offer(call: Caller, cargo: Iterable[Blob]) -> list[Blob]:
+    """Those of the blobs that the server lacks, and cannot map."""
     by_id = {blob.id: blob for blob in cargo}
     if not by_id:
-        return
-    for blob_id in call("offer_blobs", {blob.id: blob.path() for blob in by_id.values()}, os.getpid()):
-        blob = _travelling(by_id[blob_id])
-        view = blob.view
-        for offset in range(0, len(view), _PIECE):
-            call("put_blob", blob_id, len(view), offset, bytes(view[offset : offset + _PIECE]))
+        return []
+    wanted = call("offer_blobs", {blob.id: blob.path() for blob in by_id.values()}, os.getpid())
+    return [by_id[blob_id] for blob_id in wanted]
 
 
-def download(call: Caller, blob_id: str) -> Blob:
+def upload(call: Caller, cargo: Iterable[Blob]) -> dict[str, str]:
+    """See that the server has these blobs. It holds them for the next message on this connection.
+
+    Returns the ids of those that it has no room for, with its reasons.
+    """
+    refused = {}
+    for blob in offer(call, cargo):
+        view = _travelling(blob).view
+        try:
+            for offset in range(0, len(view), _PIECE):
+                call("put_blob", blob.id, len(view), offset, bytes(view[offset : offset + _PIECE]))
+        except Unreachable:
+            raise
+        except Error as error:
+            refused[blob.id] = str(error)
+    return refused
+
+
+def failure_of(refs: Iterable[str], refused: dict[str, str]) -> tuple[bytes, Failure] | None:
+    """What becomes of a task whose call or result needs these blobs, if one of them was refused."""
+    reason = next((refused[ref] for ref in refs if ref in refused), None)
+    return (pickle.dumps(Error(reason)), Failure("raised", "Error", reason)) if reason else None
+
+
+def download(call: Caller, blob_id: str) -> Blob | None:
+    """None if there is no room for it here. `blobs.find` then says so."""
     if blob := blobs.recall(blob_id):
         return blob
     size, path, start = call("locate_blob", blob_id, os.getpid())
-    return blobs.adopt(blob_id, path) or _in_pieces(call, _Arrival(blob_id, size), start)
+    try:
+        return blobs.adopt(blob_id, path) or _in_pieces(call, _Arrival(blob_id, size), start)
+    except Unreachable:
+        raise
+    except Error as error:
+        blobs.refusals.append((blob_id, str(error)))
+        return None
 
 
 def _in_pieces(call: Caller, arrival: "_Arrival", piece: bytes) -> Blob:
@@ -81,7 +111,7 @@ class _Arrival:
         if not segment:
             self._own[offset : self.received] = piece
             return blobs.known.get(self.id) or Blob(self.id, self._own) if self.received == self._size else None
-        with _naming("shared memory" if has_memfd() else f"the scratch folder {self._folder}"):
+        with _naming(None if has_memfd() else self._folder):
             segment.write(offset, memoryview(piece))
             if self.received < self._size:
                 return None
@@ -90,15 +120,18 @@ class _Arrival:
 
 
 @contextlib.contextmanager
-def _naming(place: str) -> Iterator[None]:
+def _naming(folder: str | None) -> Iterator[None]:
+    """Say where there was no room: in that folder, or else in shared memory."""
     try:
         yield
     except Error:
         raise
     except OSError as error:
+        place = f"the scratch folder {folder}" if folder else "shared memory"
+        remedy = "point TMPDIR at another disk" if folder else "send the value in parts"
         raise Error(
             f"cannot keep a task's data in {place} on {socket.gethostname()}: {error.strerror}; "
-            "make room there, or point TMPDIR at another disk"
+            f"make room there, or {remedy}"
         ) from None
 
 
@@ -148,7 +181,7 @@ class BlobCache:
     def _once_per_node(self, blob_id: str, size: int) -> Blob:
         self._remove_stale_notes()
         self._noted.add(blob_id)
-        with _naming(f"the scratch folder {self._scratch}"), open(self._note(blob_id), "a+") as note:
+        with _naming(self._scratch), open(self._note(blob_id), "a+") as note:
             fcntl.flock(note, fcntl.LOCK_EX)
             if segment := _first_at_hand(note, blob_id):
                 if not pool.make_room(segment.size):
@@ -191,16 +224,20 @@ class FreightDesk:
         for blob_id, path in paths.items():
             uploads[blob_id] = blobs.recall(blob_id)
             if path and not uploads[blob_id] and self._is_neighbour(call.connection, pid):
-                uploads[blob_id] = blobs.adopt(blob_id, path)
+                with contextlib.suppress(Error):  # if there is no room, `put_blob` says so for this blob alone
+                    uploads[blob_id] = blobs.adopt(blob_id, path)
         return [blob_id for blob_id in paths if not uploads[blob_id]]
 
     def put_blob(self, call: Call, blob_id: str, size: int, offset: int, piece: bytes) -> None:
         assert call.connection
         uploads = call.connection.uploads
-        if offset == 0:
-            uploads[blob_id] = _Arrival(blob_id, size)
-        if blob := uploads[blob_id].add(piece):
-            uploads[blob_id] = blob
+        try:
+            arrival = uploads.pop(blob_id) if offset else _Arrival(blob_id, size)
+            uploads[blob_id] = arrival.add(piece) or arrival
+        except Error as error:
+            reason = f"the server could not take a value: {error}"
+            blobs.refusals.append((blob_id, reason))
+            raise Error(reason) from None
 
     def locate_blob(self, call: Call, blob_id: str, pid: int) -> tuple[int, str | None, bytes | memoryview]:
         """(its size, its path if the caller is a neighbour, its contents if they are short)."""

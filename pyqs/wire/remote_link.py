@@ -1,7 +1,12 @@
-"""A session with a server in another process: one thread posts, and one polls."""
+"""A session with a server in another process: one thread posts, one polls, and one hauls large values.
 
+Messages keep their order, except that a task does not wait for a large value that it has no need of.
+"""
+
+import itertools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
@@ -9,14 +14,17 @@ from queue import SimpleQueue
 from pyqs.errors import Error, Unreachable
 from pyqs.wire import freight
 from pyqs.wire.address import Address
-from pyqs.wire.blobs import Blob
+from pyqs.wire.blobs import Blob, size_of
 from pyqs.wire.channel import Channel
 from pyqs.wire.identity import identity
 from pyqs.wire.link import Link
+from pyqs.wire.messages import task_label
 from pyqs.wire.redial import Redialler
 from pyqs.wire.session import Request
 
 _GOODBYE_SECONDS = 1
+_LIGHT_BYTES = 1024 * 1024  # the most that is uploaded in the way of other tasks
+_NOTHING: Request = (0, "count_cpus", ())  # keeps a request's place, since a repeated post is known by counting
 
 
 class RemoteLink(Link):
@@ -32,6 +40,11 @@ class RemoteLink(Link):
         self._patience = patience
         self._posts = Redialler(address, key, patience)
         self._polls = Redialler(address, key, patience, on_trouble=on_trouble)
+        self._hauls = Redialler(address, key, patience)
+        self._to_haul: deque[tuple[list[Request], list[Blob]]] = deque()  # the first is on its way
+        self._haul_bell: SimpleQueue[None] = SimpleQueue()
+        self._posting = threading.Lock()
+        self._sent = 0
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._sender = threading.Thread(target=self._until_lost, args=[self._post], name="pyqs-post", daemon=True)
         self._closing = False
@@ -44,6 +57,7 @@ class RemoteLink(Link):
         self._polls.patience = self._patience
         self._sender.start()
         threading.Thread(target=self._until_lost, args=[self._poll], name="pyqs-poll", daemon=True).start()
+        threading.Thread(target=self._until_lost, args=[self._haul], name="pyqs-haul", daemon=True).start()
 
     def close(self, reason: str = "left") -> None:
         self.tell("goodbye", reason)
@@ -66,13 +80,14 @@ class RemoteLink(Link):
         if self._ended.acquire(blocking=False):
             self._posts.close()
             self._polls.close()
+            self._hauls.close()
             self._fail_questions(error)
+            self._haul_bell.put(None)
             self._wake_sender()
             if not self._closing:
                 self.on_notice(("lost", error), ())
 
     def _post(self) -> None:
-        sent = 0
         while not self.error and (self._outgoing or not self._closing):
             if not self._outgoing:
                 self._sender_is_awake = False
@@ -80,17 +95,76 @@ class RemoteLink(Link):
                     self._bell.get()
                 continue
             requests, blobs = self._next_batch()
-            self._posts.attempt(partial(self._post_batch, sent, requests, blobs))
-            sent += len(requests)
+            if self._to_haul or size_of(set(blobs)) > _LIGHT_BYTES:
+                requests, blobs = self._set_heavy_aside(requests, blobs)
+            self._post_on(self._posts, requests, blobs, {})
             del requests, blobs
 
-    def _post_batch(self, first: int, requests: list[Request], blobs: list[Blob], channel: Channel) -> None:
-        freight.upload(channel.call, blobs)
-        channel.call("post", self._name, first, requests)
+    def _set_heavy_aside(self, requests: list[Request], blobs: list[Blob]) -> tuple[list[Request], list[Blob]]:
+        """Returns what may leave now. A request that is not a task stays behind all others, such as one it cancels."""
+        missing = sorted(freight.offer(self._posts.call, blobs), key=lambda blob: len(blob.view))
+        totals = itertools.accumulate(len(blob.view) for blob in missing)
+        heavy = {blob.id for blob, total in zip(missing, totals, strict=True) if total > _LIGHT_BYTES}
+        now: list[Request] = []
+        later: list[Request] = []
+        is_hauling = bool(self._to_haul)
+        for request in requests:
+            number, method, args = request
+            if method == "submit":
+                if tasks := [task for task in args[0] if heavy.isdisjoint(task[4])]:
+                    now.append((number, method, (tasks,)))
+                if tasks := [task for task in args[0] if not heavy.isdisjoint(task[4])]:
+                    later.append((number, method, (tasks,)))
+            elif method != "goodbye" and (is_hauling or later or (heavy and number)):  # a question may have cargo
+                later.append(request)
+            else:
+                now.append(request)
+        if later:
+            self._to_haul.append((later, blobs))
+            self._haul_bell.put(None)
+        return now, [blob for blob in blobs if blob.id not in heavy]
+
+    def _haul(self) -> None:
+        while True:
+            self._haul_bell.get()
+            if self.error:
+                return
+            self._haul_batch(*self._to_haul[0])
+            self._to_haul.popleft()
+
+    def _haul_batch(self, requests: list[Request], blobs: list[Blob]) -> None:
+        refused = self._hauls.attempt(lambda channel: freight.upload(channel.call, blobs))
+        self._post_on(self._hauls, requests, [blob for blob in blobs if blob.id not in refused], refused)
+
+    def _post_on(self, line: Redialler, requests: list[Request], blobs: list[Blob], refused: dict[str, str]) -> None:
+        with self._posting:
+            line.attempt(partial(self._post_batch, requests, blobs, refused))
+            self._sent += len(requests)
+
+    def _post_batch(
+        self, requests: list[Request], blobs: list[Blob], refused: dict[str, str], channel: Channel
+    ) -> None:
+        if refused := refused | freight.upload(channel.call, blobs):
+            requests[:] = [self._fail_refused(request, refused) for request in requests]
+        channel.call("post", self._name, self._sent, requests)
+
+    def _fail_refused(self, request: Request, refused: dict[str, str]) -> Request:
+        """Fail the tasks that need a refused blob, and return the rest. The server itself fails a question."""
+        if request[1] != "submit":
+            return request
+        rest = []
+        for task in request[2][0]:
+            number, count, _, _, refs, _, note, _ = task
+            if failed := freight.failure_of(refs, refused):
+                failure = tuple(failed[1]._replace(task=task_label(number, note)))
+                self._receive(("outcomes", [(number, 0, count, failed[0], failure)]), ())
+            else:
+                rest.append(task)
+        return (0, "submit", (rest,)) if rest else _NOTHING
 
     def _poll(self) -> None:
         received = 0
         while True:
             for notice, refs in self._polls.call("poll", self._name, received):
-                self._receive(notice, tuple(freight.download(self._polls.call, ref) for ref in refs))
+                self._receive(notice, tuple(filter(None, (freight.download(self._polls.call, ref) for ref in refs))))
                 received += 1

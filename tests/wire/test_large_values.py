@@ -13,11 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 import pyqs
 from pyqs.errors import NotPicklable
 from pyqs.wire.address import Address
+from pyqs.wire.blobs import Blob
 from tests.support import is_alive, wait_until
 from tests.tasks import echo
 from tests.testbed.sshd import bare_python, make_sshd, sshd  # noqa: F401
@@ -220,6 +222,108 @@ def test_a_stalled_transfer_holds_up_no_other_task(join, relay):
     assert not large.done()
     relay.flowing.set()
     assert large.result() == 16 * MB
+
+
+@pytest.fixture
+def server_relay(start, monkeypatch):
+    """A relay to a server in another process, which shares no blobs with this one."""
+    monkeypatch.setattr(Blob, "path", lambda _: None)  # the relay is this process too, so it passes for a neighbour
+    with tempfile.TemporaryDirectory() as folder:
+        server = start("pyqs-server", "--unix", f"{folder}/server", "--uri-file", f"{folder}/uri", "--execute-node", 2)
+        wait_until(Path(folder, "uri").exists)
+        with contextlib.closing(Relay(Address(path=f"{folder}/server").uri, f"{folder}/relay")) as relay:
+            yield relay
+        server.process.terminate()
+        server.wait()
+
+
+@pytest.fixture
+def stalled_upload(server_relay):
+    """A client behind the relay, and its task whose argument is stuck half-way."""
+    relay = server_relay
+    relay.flowing.clear()
+    relay.stall_after = 2 * MB
+    with pyqs.connect(relay.uri) as client:
+        large = client.submit(len, os.urandom(16 * MB))
+        wait_until(lambda: relay.up > 2 * MB)
+        yield client, large
+        relay.flowing.set()
+
+
+def test_a_clients_upload_holds_up_none_of_its_small_tasks(stalled_upload, server_relay):
+    client, large = stalled_upload
+    more = [client.submit(len, bytes(size)) for size in (8 * MB, 100_000)]
+    assert [client.submit(abs, -n).result(10) for n in range(20)] == list(range(20))
+    assert sum(client.map(abs, range(1000), timeout=10)) == 499_500
+    assert more[1].result(10) == 100_000
+    assert not large.done()
+    server_relay.flowing.set()
+    assert (large.result(30), more[0].result(30)) == (16 * MB, 8 * MB)
+
+
+def test_a_cancellation_does_not_overtake_its_task(stalled_upload, server_relay):
+    client, _ = stalled_upload
+    never = client.options(group="nobody").submit(len, bytes(8 * MB))
+    client._client.stop_all([(never.number, 1)], "cancel")
+    assert client.submit(abs, -1).result(10) == 1
+    server_relay.flowing.set()
+    wait_until(never.cancelled)
+
+
+def test_a_clients_shared_argument_crosses_once(server_relay):
+    data = os.urandom(8 * MB)
+    with pyqs.connect(server_relay.uri) as client:
+        futures = [client.submit(lambda data, n: data[n], data, n) for n in range(50)]
+        assert bytes(future.result() for future in futures) == data[:50]
+        client.space.write(("large", bytearray(data[MB:])))
+        assert client.space.take(("large", None))[1] == data[MB:]
+    assert 15 * MB < server_relay.up < 17 * MB
+
+
+def limit_memory(pid):
+    import resource
+
+    resource.prlimit(pid, resource.RLIMIT_AS, (psutil.Process(pid).memory_info().vms + 200 * MB, -1))
+
+
+@linux_only
+def test_a_server_with_no_room_fails_that_task_alone(serve, start):
+    server = serve()
+    start("pyqs-node", server.uri, "-P", 1)
+    full = "the server could not take a value: memory is full: there is no room for a value of 268,435,456 bytes"
+    with pyqs.connect(server.uri) as client:
+        worker = client.submit(os.getpid).result()
+        limit_memory(server.pid)
+        large = bytes(256 * MB)
+        for future in client.submit(bytes, len(large)), client.submit(len, large):
+            with pytest.raises(pyqs.Error, match=full):
+                future.result(30)
+        with pytest.raises(pyqs.Error, match=full):
+            client.space.write(("large", bytearray(large)))
+        results = list(client.map(bytes, [1, len(large), 2], return_exceptions=True))
+        assert results[::2] == [bytes(1), bytes(2)]
+        assert full in str(results[1])
+        assert client.submit(len, bytes(2 * MB)).result() == 2 * MB
+        assert client.submit(os.getpid).result() == worker
+
+
+@linux_only
+def test_a_client_with_no_room_loses_that_result_alone(cluster, script):
+    program = script(
+        """
+        import psutil, resource, sys
+        import pyqs
+
+        with pyqs.connect(sys.argv[1]) as client:
+            client.submit(bytes, 2**21).result()
+            resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**27, -1))
+            print(client.submit(bytes, 2**28).exception())
+            print(client.submit(abs, -1).result())
+        """,
+        cluster.uri,
+    )
+    assert "memory is full: there is no room for a value of 268,435,456 bytes" in program.succeed()
+    assert program.stdout.endswith("\n1\n")
 
 
 def test_a_full_scratch_folder_fails_that_task_alone(join, tmp_path):
