@@ -1,6 +1,8 @@
 """Going on in the background, beyond the end of the login session."""
 
+import contextlib
 import os
+import signal
 import sys
 from collections.abc import Callable
 
@@ -14,7 +16,7 @@ def detach(output: str | os.PathLike[str] | None) -> Callable[[], None]:
     ready, say_ready = os.pipe()
     if pid := os.fork():
         os.close(say_ready)
-        os._exit(0 if os.read(ready, 1) else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        os._exit(_wait_for(pid, ready))
     os.close(ready)
     os.setsid()
 
@@ -28,3 +30,18 @@ def detach(output: str | os.PathLike[str] | None) -> Callable[[], None]:
         os.close(say_ready)
 
     return let_go
+
+
+def _wait_for(pid: int, ready: int) -> int:
+    """It has left the terminal's session already, so Ctrl-C reaches it only through us."""
+
+    def pass_on(number: int, _frame: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, pass_on)
+    if os.read(ready, 1):
+        return 0
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return status if status >= 0 else 128 - status

@@ -76,7 +76,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(argv: list[str]) -> int:
     own, rest = split_at_dashes(argv)
-    given = _parser().parse_args(own)
+    parser = _parser()
+    given, stray = parser.parse_known_args(own)
+    if stray and (rest or not given.rest):
+        parser.error(f"unrecognized arguments: {' '.join(stray)}")
     if bool(rest) != bool(given.rest):
         raise UsageError(
             f"write: pyqs-ssh {given.command} DEST -- {given.rest}" if given.rest else "nothing may follow --"
@@ -98,6 +101,7 @@ def _show(given: argparse.Namespace, rest: list[str]) -> int:
     check_known("named host", [given.name.lower()], named)
     for option, value in named[given.name.lower()].items():
         print(f"{option}: {value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)}")
+    hosts.resolve(Node(ssh=given.name))  # says what is wrong with its values
     return 0
 
 

@@ -43,11 +43,15 @@ class Logs:
             stream = STDOUT  # through one pipe, lines keep their order
         if (name, stream) not in self._inlets:
             outlet, self._inlets[name, stream] = os.pipe()
-            path = self.folder / (re.sub(r"[^\w.@-]", "_", name) + ".log")
-            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            file = self.file(name)
             self._copiers.append(threading.Thread(target=self._copy, args=[outlet, file, stream], daemon=True))
             self._copiers[-1].start()
         return self._inlets[name, stream]
+
+    def file(self, name: str) -> int:
+        """A new descriptor for NAME.log alone. `close` leaves it open, since a straggler may yet write to it."""
+        path = self.folder / (re.sub(r"[^\w.@-]", "_", name) + ".log")
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
     def close(self) -> None:
         """Pass on all that has been written, without waiting for a stray process that still holds a pipe."""

@@ -140,9 +140,11 @@ class RemoteServer:
             self._pipe = None
 
     def _fail(self, error: Error) -> None:
-        if not self._stopping.is_set():
+        if self._stopping.is_set():
+            self._status = -signal.SIGTERM
+        else:
             log.error("the server on %s: %s", self._place.ssh, error)
-        self._status = 1
+            self._status = 1
 
     # On the loop's thread
 

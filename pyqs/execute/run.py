@@ -86,7 +86,12 @@ class Run:
                 self._watcher.server_has_ended = True
         if server_status < 0 and not self._stopping:
             raise Error(f"the server {describe_exit(server_status)}; --resume goes on from what it had finished")
-        return max(server_status, 0) if self._status is None else self._status
+        if self._status is not None:
+            return self._status
+        if server_status < 0:  # it was stopped too early to say this itself
+            log.error("the run was stopped before it had finished")
+            return 128 + signal.SIGTERM
+        return server_status
 
     def _heed_events(self) -> int:
         while True:
@@ -141,13 +146,20 @@ class Run:
     def _start_nodes(self, address: Address, key: str | None) -> None:
         watcher = self._watcher = Watcher(address, key)
         self._closing.enter_context(recorded("execute", address.uri, key))
-        names = {id(node): f"node-{name}" for name, node in self._nodes.items()}  # two nodes may be equal
+        names = {id(node): name for name, node in self._nodes.items()}  # two nodes may be equal
+
+        def output(node: Node) -> int:
+            """A remote node's is not shown: it has the greetings of logins, and an error quotes what matters."""
+            name = f"node-{names[id(node)]}"
+            return self._logs.inlet(name, STDERR) if node.is_local else self._logs.file(name)
+
         target = Target(
             address,
             key,
             watcher.node_died,
             lambda: watcher.has_work,
-            output=lambda node: self._logs.inlet(names[id(node)], STDERR),
+            output=output,
+            name_of=lambda node: names[id(node)],
             is_ours=self._server is not None,
         )
         if any(resolved(node).slurm is not None for node in self._nodes.values()):  # only jobs are renewed for work

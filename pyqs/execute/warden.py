@@ -32,7 +32,6 @@ from pyqs.wire.identity import check_compatible
 from pyqs.wire.loop import READ
 
 _PIECE, _PIPE_FULL = 1 << 16, 1 << 20
-_MOST_UNSHOWN = 64  # beyond this many pieces, the server's output waits in its pipes
 _DIAL_SECONDS = 5
 _EXIT_SECONDS = 10
 
@@ -54,17 +53,14 @@ def main() -> int:
     return 0
 
 
-class Warden(Keeper):
-    """A keeper whose charge is a server, so that connections come from the owner instead of going to it.
+class Warden:
+    """A server as a keeper's charge. Connections come from the owner instead of going to it.
 
-    Its news is `listening`, `output STREAM TEXT` and `ended STATUS`. The owner's further notes are
-    `signal NAME`, and `shown N` once it has dealt with the first N pieces of news.
+    Its news is `listening`, `output STREAM TEXT` and `ended STATUS`. The owner's further note is `signal NAME`.
     """
 
-    def __init__(self, door: socket.socket, shipment: dict[str, Any], folder: Path, patience: float) -> None:
-        super().__init__(door, {"settings": {"patience": patience}, "owner_is_here": False})
+    def __init__(self, shipment: dict[str, Any], folder: Path) -> None:
         self._address: Address | None = None
-        self._shown = 0
         self._signalled: set[int] = set()
         self._follower = threading.Thread(target=self._follow, daemon=True)
         spec = unpack(shipment, folder)
@@ -75,6 +71,8 @@ class Warden(Keeper):
         self._server = LocalServer(spec, folder, pipes[STDOUT][1], pipes[STDERR][1], reads_input=False)
 
     def start(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        keeper.on_note = self._hear
         for outlet in self._outlets.values():
             os.set_blocking(outlet, False)
         self._pace_output()
@@ -88,56 +86,47 @@ class Warden(Keeper):
     def _follow(self) -> None:
         self._address = self._server.wait_for_address()
         if self._address:
-            self.loop.post(self.report, "listening")
-        self.loop.post(self._ended, self._server.wait())
+            self._keeper.loop.post(self._keeper.report, "listening")
+        self._keeper.loop.post(self._ended, self._server.wait())
 
     def _ended(self, status: int) -> None:
         for stream in self._outlets:
             self._forward(stream, _PIPE_FULL)
-        self.report("ended", status)
+        self._keeper.report("ended", status)
 
     def _pace_output(self) -> None:
-        events = READ if len(self._news) - self._shown < _MOST_UNSHOWN else 0
+        events = 0 if self._keeper.owner_is_behind else READ  # meanwhile, output waits in the server's pipes
         for stream, outlet in self._outlets.items():
-            self.loop.watch(outlet, events, partial(self._forward, stream, _PIECE))
+            self._keeper.loop.watch(outlet, events, partial(self._forward, stream, _PIECE))
 
     def _forward(self, stream: int, size: int, _events: int = READ) -> None:
         with contextlib.suppress(BlockingIOError):
-            self.report("output", stream, os.read(self._outlets[stream], size).decode("latin-1"))
+            self._keeper.report("output", stream, os.read(self._outlets[stream], size).decode("latin-1"))
             self._pace_output()
 
-    def _dial(self) -> socket.socket:
+    def dial(self) -> socket.socket:
         assert self._address
         try:
             return sockets.connect(self._address, self._server.key, _DIAL_SECONDS)
         except Refused as error:
-            self.report("output", STDERR, f"{error}\n")
+            self._keeper.report("output", STDERR, f"{error}\n")
             raise Unreachable(str(error)) from None
 
-    def _answer_door(self, events: int) -> None:
-        super()._answer_door(events)
-        if self._link:
-            self._link._dial = self._dial
-
-    def _obey(self, note: list[Any]) -> None:
+    def _hear(self, note: list[Any]) -> None:
         match note:
             case "signal", name if (number := signal.Signals[name]) not in self._signalled:
                 self._signalled.add(number)
                 self._server.signal(number)
-            case "shown", count:
-                self._news[self._shown : count] = [()] * (count - self._shown)  # never asked for again
-                self._shown = count
+            case "shown", _:
                 self._pace_output()
-            case _:
-                super()._obey(note)
 
 
 def _hold(shipment: dict[str, Any], patience: float) -> None:
     with tempfile.TemporaryDirectory(prefix="pyqs-") as folder:
         door, address = sockets.listen(Address(path=os.path.join(folder, DOOR)))
-        warden = Warden(door, shipment, Path(folder), patience)
+        warden = Warden(shipment, Path(folder))
         with _call_at(address.path):
-            warden.keep(warden)
+            Keeper(door, patience, dial=warden.dial).keep(warden)
 
 
 def _rejoin(door: str) -> None:

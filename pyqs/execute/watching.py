@@ -43,13 +43,12 @@ class Watcher:
         return status is not None and bool(status["nodes"])
 
     def wait_until_stranded(self, *, serving: bool) -> bool:
-        """True once the server needs nodes and has none; False if it ends instead.
-
-        Nodes also leave when their server is about to end, so it is given a moment before each look.
-        """
+        """True once the server needs nodes and has none; False if it ends instead."""
         while not self.server_has_ended:
             time.sleep(_LOOK_SECONDS)
             status = self._ask("status")
+            if status and status["ending"]:  # it has sent its nodes away, and may take long over its last hooks
+                break
             if status and not status["nodes"] and (serving or _has_work(status)):
                 return True
         return False

@@ -103,6 +103,10 @@ class Node:
             raise UsageError("`count` is a number of Slurm jobs; give `slurm` too, or ask for more `processes`")
 
     @property
+    def is_local(self) -> bool:
+        return self.ssh is None and self.slurm is None
+
+    @property
     def load_files(self) -> list[str]:
         paths = [self.load] if isinstance(self.load, str | os.PathLike) else self.load
         return [os.path.abspath(os.path.expanduser(path)) for path in paths]

@@ -52,7 +52,7 @@ class Fleet:
                 thread.join(max(0, deadline - time.monotonic()))
 
     def _launcher(self, node: Node) -> Launcher:
-        if node.ssh is None and node.slurm is None:
+        if node.is_local:
             return LocalLauncher(node, self._target)
         from pyqs.launch.remote import RemoteLauncher
 

@@ -61,6 +61,8 @@ def named_hosts() -> dict[str, dict[str, Any]]:
             hosts[name] = _options(path, name, table)
         elif name.lower() != "version":
             raise UsageError(f"{path}: `{name}` must come after a line that names its host, such as [lab1]")
+        elif not isinstance(table, int):
+            raise UsageError(f"{path}: `version` must be a whole number, as in version = {_VERSION}, not {table!r}")
         elif table != _VERSION:
             raise UsageError(f"{path} has version {table!r}, and this pyqs reads version {_VERSION}; upgrade pyqs")
     return hosts

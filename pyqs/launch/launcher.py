@@ -17,8 +17,10 @@ class Target:
     node_died: Callable[[str], None]  # given `NodeSettings.id`: its tasks go back without a grace period
     has_work: Callable[[], bool]
     leftovers: list[str] = field(default_factory=list)  # local folders that a killed owner would leave
-    output: Callable[[Node], int | None] = lambda node: None  # a descriptor for its own messages; None: ours
-    is_ours: bool = True  # the server ends when this process does, so a local node need never give up on it
+    # A descriptor for its own messages. With None a local node shares ours, and only a remote one's last are shown.
+    output: Callable[[Node], int | None] = lambda node: None
+    name_of: Callable[[Node], str | None] = lambda node: None  # what the user calls it
+    is_ours: bool = True  # the server ends when this process does, so a node need never give up on it
 
 
 class Launcher(Protocol):

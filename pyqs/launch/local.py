@@ -48,9 +48,8 @@ def start_python(place: Node, code: str, *arguments: str, **options: Any) -> "su
 
 
 class LocalLauncher:
-    name = "the local node"
-
     def __init__(self, node: Node, target: Target) -> None:
+        self.name = f"the local node {target.name_of(node) or ''}".rstrip()
         self._node, self._target = node, target
         self._lock = threading.Lock()
         self._stopping = False

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pyqs.errors import Error, Refused, Unreachable, UsageError
+from pyqs.errors import Error, Unreachable
 from pyqs.launch import bundle, hosts, script
 from pyqs.launch.description import Node
 from pyqs.launch.host import boot, job
@@ -41,7 +41,9 @@ class _Lost(Error):
 
 class RemoteLauncher:
     def __init__(self, node: Node, target: Target) -> None:
-        self.name = node.ssh or "Slurm"
+        self._host, given = node.ssh or "Slurm", target.name_of(node)
+        self.name = self._host if given in (None, self._host) else f"{given} on {self._host}"
+        self._output = target.output(node)
         node = hosts.resolve(node)
         node.check_count()
         self._node = node if node.ssh or node.python else dataclasses.replace(node, python=sys.executable)
@@ -50,6 +52,7 @@ class RemoteLauncher:
         self._stopping = threading.Event()
         self._folder: str | None = None  # the keeper's, on its host
         self._visit: _Visit | None = None
+        self._server_away_since: float | None = None
 
     def run(self, on_up: Callable[[], None]) -> None:
         deaths = 0
@@ -85,7 +88,7 @@ class RemoteLauncher:
         try:
             while True:
                 with contextlib.closing(pipe):
-                    visit = self._visit = _Visit(self.name, pipe, self._target, heard, on_up)
+                    visit = self._visit = _Visit(self.name, pipe, self._target, heard, on_up, self._dial, self._log)
                     if self._stopping.is_set():
                         visit.dismiss()
                     visit.run()
@@ -104,7 +107,7 @@ class RemoteLauncher:
         settings.load, files = bundle.load_files(settings.load)
         order: dict[str, Any] = {"owner_is_here": node.ssh is None}
         if node.slurm is None:
-            settings.host = self.name
+            settings.host = self._host
         else:
             from pyqs.wire.keys import make_key
 
@@ -115,7 +118,7 @@ class RemoteLauncher:
 
     def _call(self, login_seconds: float, luggage: Callable[[], tuple[list[bytes], dict[str, Any]]]) -> Pipe:
         """A pipe to the keeper, which is started from `luggage` if there is none yet."""
-        pipe = self._shell.run(_BOOT, python=True, login_seconds=login_seconds)
+        pipe = self._shell.run(_BOOT, python=True, on_stderr=self._log, login_seconds=login_seconds)
         with contextlib.suppress(ConnectionError):
             greeting = script.MARK, self._folder, *luggage()
             pipe.sock.sendall(marshal.dumps(inspect.getsource(boot)) + marshal.dumps(greeting))
@@ -140,15 +143,42 @@ class RemoteLauncher:
                     ) from None
             pause, login_seconds = min(2 * pause, _LONGEST_PAUSE), min(login_seconds + 2, LOGIN_SECONDS)
 
+    def _dial(self) -> socket.socket:
+        """The server, for the node. It raises `Unreachable` where the node is to try again."""
+        try:
+            sock = sockets.connect(self._target.address, self._target.key, _DIAL_SECONDS)
+        except Unreachable as error:
+            since = self._server_away_since = self._server_away_since or time.monotonic()
+            if not self._target.is_ours and time.monotonic() - since >= self._node.patience:
+                raise Error(str(error)) from None
+            raise
+        self._server_away_since = None
+        return sock
+
+    def _log(self, output: bytes) -> None:
+        if self._output is not None:
+            with contextlib.suppress(OSError):  # a full disk must not cost the node
+                os.write(self._output, output)
+
 
 class _Visit:
     """One connection to a keeper."""
 
-    def __init__(self, name: str, pipe: Pipe, target: Target, heard: int, on_up: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        pipe: Pipe,
+        target: Target,
+        heard: int,
+        on_up: Callable[[], None],
+        dial: Callable[[], socket.socket],
+        on_output: Callable[[bytes], None],
+    ) -> None:
         self.heard = heard
         self.is_over = False
         self.error: Error | None = None
         self._name, self._target, self._on_up = name, target, on_up
+        self._dial_server, self._on_output = dial, on_output
         self._loop = Loop()
         fd = pipe.sock.fileno()
         self._link = Multiplexer(self._loop, fd, fd, dial=self._dial, on_note=self._hear, on_close=self._loop.stop)
@@ -169,8 +199,10 @@ class _Visit:
 
     def _dial(self) -> socket.socket:
         try:
-            return sockets.connect(self._target.address, self._target.key, _DIAL_SECONDS)
-        except (Refused, UsageError) as error:
+            return self._dial_server()
+        except Unreachable:
+            raise
+        except Error as error:
             self._end(error)
             raise Unreachable from error
 
@@ -180,9 +212,12 @@ class _Visit:
 
     def _hear(self, news: list[Any]) -> None:
         self.heard += 1
+        self._link.tell("shown", self.heard)
         match news:
-            case ["up"]:
+            case ["up"] if not self.is_over:
                 self._on_up()
+            case "said", text:
+                self._on_output(text.encode("latin-1"))
             case "died", node_id:
                 self._target.node_died(node_id)
             case "warning", text:

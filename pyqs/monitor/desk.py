@@ -56,6 +56,7 @@ class MonitorDesk:
                 "cancelled": ledger.cancelled,
             },
             "more_to_come": more_to_come,
+            "ending": hub.nodes.are_dismissed,
             "rate": rate,
             "seconds_left": unfinished / rate if rate and not more_to_come else None,
             "nodes": nodes,

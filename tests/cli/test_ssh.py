@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from pyqs.launch import hosts
+from pyqs.wire.keys import make_key
 from tests.support import ROOT, wait_until
 from tests.testbed.sshd import bare_python, free_port, make_sshd, sshd  # noqa: F401
 
@@ -97,3 +98,22 @@ def test_a_node_is_left_running_on_a_bare_host_and_waits_for_its_server(ssh, sta
     ssh("node", "-o", "logs", "--", f":{port}", "-l", SIMPLE / "task.py", "-P", "auto").succeed()
     assert start("pyqs-server", SIMPLE / "server.py", "-p", port).succeed() == "Result is 32\n"
     assert list(tmp_path.glob("logs/*/execute.log"))
+
+
+def test_a_node_that_its_server_refuses_fails_the_command(ssh, start, tmp_path):
+    (tmp_path / "other.pem").write_bytes(make_key())
+    start("pyqs-server", SIMPLE / "server.py", "-p", 0, "--key", "other.pem", "--uri-file", "uri")
+    wait_until((tmp_path / "uri").exists)
+    run = ssh("node", "--", (tmp_path / "uri").read_text().strip()).wait()
+    assert (run.status, "has another key" in run.stderr) == (1, True)
+    start("pyqs-manage", "process", "stop").succeed()
+
+
+def test_a_command_without_the_dashes_is_shown_the_right_form(ssh):
+    assert "write: pyqs-ssh execute DEST -- COMMAND" in ssh("execute", "ls", "-la").wait().stderr
+
+
+def test_show_says_what_is_wrong_with_a_value(start):
+    hosts.hosts_file().write_text("[lab]\nprocesses = '3'")
+    run = start("pyqs-ssh", "show", "lab").wait()
+    assert (run.status, "`processes` must be" in run.stderr) == (2, True)

@@ -10,7 +10,9 @@ import subprocess
 import psutil
 import pytest
 
+from pyqs.execute.watching import Watcher
 from pyqs.monitor import registry
+from pyqs.wire.address import Address
 from pyqs.wire.keys import make_key
 from tests.execute.conftest import results
 from tests.support import BIN, ROOT, is_alive, wait_until
@@ -132,7 +134,7 @@ def test_help_has_the_usage_and_the_definitions_options(execute):
 def test_a_bad_node_holds_up_no_other(execute):
     run = execute(SERVER + "node('bad', python='./no/python'); node('good', processes=1, env={'WHO': 'good'})")
     assert results(run.succeed()) == ["0 good", "1 good", "4 good"]
-    assert "no/python" in run.stderr
+    assert "the local node bad: " in run.stderr and "no/python" in run.stderr
 
 
 @pytest.mark.parametrize("options", ["load='broken.py'", "python='./no/python'", "setup='false'"])
@@ -178,6 +180,40 @@ def test_nothing_outlives_the_command_and_the_run_can_be_resumed(stuck, execute,
     (tmp_path / "gate").touch()
     again = execute(ONE_NODE, "--resume", "--", "--gated").succeed()
     assert re.findall(r"computing (\d)", again) == ["2"]
+
+
+def test_sigterm_says_that_the_run_is_unfinished(stuck):
+    run = stuck(ONE_NODE)
+    run.process.terminate()
+    assert run.wait().status == 143
+    assert run.stderr.count("stopped") == 1
+
+
+def test_so_it_does_before_the_server_listens(execute):
+    run = execute("server('s', load='squares.py', setup='echo begun; exec sleep 100')")
+    wait_until(lambda: run.stdout)
+    run.process.terminate()
+    assert run.wait().status == 143
+    assert "stopped before it had finished" in run.stderr
+
+
+def test_ctrl_c_stops_a_run_that_has_not_detached_yet(execute):
+    run = execute("server('s', load='squares.py', setup='echo begun; exec sleep 100')", "--detach")
+    wait_until(lambda: run.stdout)
+    family = run.family()
+    os.killpg(run.pid, signal.SIGINT)
+    assert run.wait().status == 130
+    wait_until(lambda: not any(map(is_alive, family)), timeout=10)
+
+
+def test_a_server_that_is_ending_is_not_taken_for_stranded(monkeypatch):
+    watcher = Watcher(Address("127.0.0.1", free_port()), None)
+    status = {"nodes": [], "tasks": {"waiting": 1}, "ending": True}
+    monkeypatch.setattr(watcher, "_ask", lambda method: status)
+    monkeypatch.setattr("pyqs.execute.watching._LOOK_SECONDS", 0)
+    assert not watcher.wait_until_stranded(serving=False)
+    status["ending"] = False
+    assert watcher.wait_until_stranded(serving=False)
 
 
 def test_a_server_that_is_stuck_in_a_hook_does_not_outlive_a_kill(execute, write):

@@ -48,14 +48,25 @@ def test_each_bad_host_is_named_when_none_is_good(execute, lab, sshd):
     text += "node('a', base='far', ssh='closed'); node('b', base='far', setup='false')"
     run = execute(lab + text).wait()
     assert run.status == 1
-    assert re.search(r"no node is left.*closed: unreachable", run.stderr, re.DOTALL)
+    assert re.search(r"no node is left.*a on closed: unreachable", run.stderr, re.DOTALL)
     assert re.search(r"no node is left.*testbed: `setup` failed", run.stderr, re.DOTALL)
 
 
-def test_slurm_jobs_work_for_a_local_server(execute, start, slurm):
-    execute("server('s', load='squares.py'); node('n', slurm={}, processes=1, env={'WHO': 'job'})", "-i").succeed()
+def test_a_remote_node_has_a_log(execute, lab, write, log):
+    write("lab/loud.py", "import os; os.write(2, 'loaded é\\n'.encode())")
+    run = execute(
+        lab + "server('s', load='squares.py', port=0); node('n', base='far', load='loud.py', setup='echo hi')"
+    )
+    run.succeed()
+    assert (log("node-n.log"), run.stderr) == ("hi\nloaded é\n", "")
+
+
+def test_slurm_jobs_work_for_a_local_server(execute, start, slurm, log):
+    job = "slurm={}, processes=1, env={'WHO': 'job'}, setup='echo hi'"
+    execute(f"server('s', load='squares.py'); node('n', {job})", "-i").succeed()
     run = slurm.python(start, BIN / "pyqs-execute", "lab/execute.py")
     assert results(run.succeed()) == ["0 job", "1 job", "4 job"]
+    assert re.fullmatch(r"hi\n\[job \d+\] hi\n", log("node-n.log"))
 
 
 @pytest.mark.parametrize("client", ["ssh", "asyncssh"])
@@ -126,6 +137,19 @@ def test_ctrl_c_stops_a_remote_server_and_the_run_can_be_resumed(stuck, execute,
     assert not is_alive(server.pid)
     (tmp_path / "gate").touch()
     assert re.findall(r"computing (\d)", execute(text, "--resume", "--", "--gated").succeed()) == ["2"]
+
+
+def test_sigterm_says_that_a_remote_servers_run_is_unfinished(stuck, lab):
+    run = stuck(lab + "server('s', base='far'); node('n', base='far')")
+    run.process.terminate()
+    assert run.wait().status == 143
+    assert run.stderr.count("stopped") == 1
+
+
+def test_a_remote_node_alone_gives_up_on_a_server_that_never_comes(execute, lab):
+    run = execute(lab + "node('n', base='far', patience=0.2)", "--no-server", "-p", free_port()).wait()
+    assert run.status == 1
+    assert "n on testbed: cannot reach a server" in run.stderr
 
 
 def test_a_remote_server_ends_when_its_owner_has_been_gone_for_its_patience(stuck, lab, home, sshd, tmp_path):

@@ -76,6 +76,7 @@ def test_a_file_as_users_save_it():
         ("[lab.example]\nnice = 1", "needs quotes"),
         ("nice = 1", "must come after"),
         ("version = 2", "upgrade"),
+        ("version = '1'", "must be a whole number"),
     ],
 )
 def test_a_wrong_file(text, words):

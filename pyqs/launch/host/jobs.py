@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Container
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0  # Slurm's controller is shared, so it is asked less and less often
 _COMMAND_SECONDS = 120
+_LOG_PIECE = 1 << 16
 
 
 class Jobs:
@@ -38,6 +40,7 @@ class Jobs:
         self._thread = threading.Thread(target=self._tend)  # Slurm's commands can take long to answer
         self._shared: Path | None = None
         self._trouble = ""
+        self._log_offsets: dict[str, int] = {}  # how much of each job's log is passed on; for the loop's thread
 
     def start(self, keeper: "Keeper") -> None:
         self._keeper = keeper
@@ -51,6 +54,7 @@ class Jobs:
         port = Listener(keeper.loop, Address("0.0.0.0", 0), keeper.relay, tls=tls).address.port
         (shared / ORDER).touch(0o600)
         (shared / ORDER).write_text(json.dumps([self._order["settings"], _own_names(), port]))
+        keeper.on_note = self._hear
         self._thread.start()
 
     def stop(self) -> None:
@@ -98,6 +102,7 @@ class Jobs:
             self._complain(str(error))
             return False
         self._roster.submitted(job)
+        self._keeper.loop.post(self._log_offsets.setdefault, job, 0)
         return True
 
     def _look(self) -> None:
@@ -106,11 +111,29 @@ class Jobs:
         except Error:
             return  # the controller is away, and jobs run on without it
         states = dict(line.partition(" ")[::2] for line in listing.splitlines())
-        for job, failed in self._roster.update(states, time.monotonic()).items():
+        ended = self._roster.update(states, time.monotonic())
+        self._keeper.loop.post(self._pass_on_logs, ended)
+        for job, failed in ended.items():
             self._report("died", node_id(self._order["settings"]["id"], job))
             self._trouble = ""
             if failed:
                 self._complain(f"job {job} ended as {states[job]}\n    {self._log_of(job)}")
+
+    def _hear(self, note: list[Any]) -> None:
+        if note == ["stop"]:
+            self._pass_on_logs()
+
+    def _pass_on_logs(self, ended: Container[str] = ()) -> None:
+        assert self._shared
+        lines = []
+        for job, offset in list(self._log_offsets.items()):
+            with contextlib.suppress(OSError), (self._shared / f"{job}.log").open("rb") as log:
+                log.seek(offset)
+                lines += [f"[job {job}] ".encode() + line + b"\n" for line in log.read(_LOG_PIECE).splitlines()]
+                self._log_offsets[job] = log.tell()
+            if job in ended:
+                del self._log_offsets[job]
+        self._keeper.pass_on(b"".join(lines))
 
     def _log_of(self, job: str) -> str:
         assert self._shared

@@ -3,8 +3,8 @@
 It looks after a charge (a node, or Slurm jobs), and relays the charge's connections to the owner. When the
 owner says so, or has been gone for the node's patience, it ends the charge and removes its files.
 
-The owner's notes are `from N` (resend the news after the first N), `work BOOL` and `stop`.
-The news is `up`, `died NODE_ID`, `warning TEXT`, `failed TEXT` and `ended STATUS OUTPUT`.
+The owner's notes are `from N` (resend the news after the first N), `shown N` (forget the first N), `work BOOL` and
+`stop`. The news is `up`, `said TEXT`, `died NODE_ID`, `warning TEXT`, `failed TEXT` and `ended STATUS OUTPUT`.
 """
 
 import os
@@ -23,6 +23,7 @@ from pyqs.wire.loop import READ, Loop, Timer
 from pyqs.wire.stream import Receiver, Stream
 
 _FIRST_CALL_SECONDS = 10
+_MOST_UNSHOWN = 64  # pieces of news
 
 
 class Charge(Protocol):
@@ -53,19 +54,29 @@ def start(folder: str, order: dict[str, Any]) -> None:
         for fd in 0, 1, 2:
             os.dup2(nothing, fd)
         os.close(nothing)
-        Keeper(door, order).keep(charge)
+        Keeper(door, order["settings"]["patience"], owner_is_here=order["owner_is_here"]).keep(charge)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
 
 
 class Keeper:
-    def __init__(self, door: socket.socket, order: dict[str, Any]) -> None:
+    """`dial` is for a charge that the owner connects to. `on_note` lets a charge hear the owner's notes too."""
+
+    def __init__(
+        self,
+        door: socket.socket,
+        patience: float,
+        *,
+        owner_is_here: bool = False,
+        dial: Callable[[], socket.socket] | None = None,
+    ) -> None:
         self.loop = Loop()
         self.has_work = False
-        self._door, self._order = door, order
-        self._patience: float = order["settings"]["patience"]
-        self._news: list[tuple[Any, ...]] = []
+        self.on_note: Callable[[list[Any]], object] = lambda note: None
+        self._door, self._patience, self._owner_is_here, self._dial = door, patience, owner_is_here, dial
+        self._news: list[tuple[Any, ...]] = []  # what the owner has not shown yet
+        self._shown = 0
         self._link: Multiplexer | None = None
         self._owner_is_listening = False
         self._give_up: Timer = self.loop.call_later(_FIRST_CALL_SECONDS, self.loop.stop)
@@ -87,6 +98,15 @@ class Keeper:
         if self._link and self._owner_is_listening:
             self._link.tell(*news)
 
+    @property
+    def owner_is_behind(self) -> bool:
+        return len(self._news) >= _MOST_UNSHOWN
+
+    def pass_on(self, output: bytes) -> None:
+        """A node's own messages. They are only for a log, so a flood is dropped before it can fill our memory."""
+        if output and not self.owner_is_behind:
+            self.report("said", output.decode("latin-1"))
+
     def relay(self, stream: Stream) -> Receiver:
         if self._link:
             return self._link.carry(stream)
@@ -102,7 +122,9 @@ class Keeper:
         if self._link:
             self._link.close()
         self._give_up.cancel()
-        self._link = Multiplexer(self.loop, fds[0], fds[1], on_note=self._obey, on_close=self._on_close(caller))
+        self._link = Multiplexer(
+            self.loop, fds[0], fds[1], dial=self._dial, on_note=self._obey, on_close=self._on_close(caller)
+        )
         for fd in fds:
             os.close(fd)
 
@@ -111,7 +133,7 @@ class Keeper:
             caller.close()
             assert self._link
             # With no network in between, only the owner's death closes the stream.
-            owner_is_dead = self._order["owner_is_here"] and not self._link.fell_silent
+            owner_is_dead = self._owner_is_here and not self._link.fell_silent
             self._link, self._owner_is_listening = None, False
             self._give_up = self.loop.call_later(0 if owner_is_dead else self._patience, self.loop.stop)
 
@@ -121,12 +143,16 @@ class Keeper:
         match note:
             case "from", heard if self._link:
                 self._owner_is_listening = True
-                for news in self._news[heard:]:
+                for news in self._news[heard - self._shown :]:
                     self._link.tell(*news)
+            case "shown", count:
+                del self._news[: count - self._shown]
+                self._shown = count
             case "work", has_work:
                 self.has_work = has_work
-            case ["stop"]:
-                self.loop.stop()
+        self.on_note(note)
+        if note == ["stop"]:
+            self.loop.stop()  # after `on_note`, so that its last news is still sent
 
 
 class _Nobody:

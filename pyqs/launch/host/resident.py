@@ -79,14 +79,16 @@ class Resident:
             os._exit(status)
 
     def _relay(self, stream: Stream) -> Receiver:
+        receiver = self._keeper.relay(stream)  # first, so that a server that refuses the node is heard of before "up"
         if not self._has_called:
             self._has_called = True
             self._keeper.report("up")
-        return self._keeper.relay(stream)
+        return receiver
 
     def _listen(self, _events: int) -> None:
         if data := os.read(self._ear, 65536):
             self._output.add(data)
+            self._keeper.pass_on(data)
         else:
             self._keeper.loop.watch(self._ear, 0)
             self._look(0.01)
