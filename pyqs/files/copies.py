@@ -1,7 +1,9 @@
 """A node's copies of `FileList`s, which its workers share through file locks.
 
-A copy's folder is called `LIST-STATE`. The state is a fingerprint of the copy, so one that a task
+A copy's folder is called `NAME-STATE`. The state is a fingerprint of the copy, so one that a task
 has altered is not used again. A worker holds a shared lock on the folder while its task runs.
+
+If another node of the host has a copy, this node's is made of hard links to it, and outlives that node.
 """
 
 import contextlib
@@ -10,14 +12,16 @@ import glob
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pyqs.client.scope import Scope
 from pyqs.errors import Error
 from pyqs.files import lanes, trees
 from pyqs.files.disk import Disk
 from pyqs.files.temporary import Temporary
+from pyqs.wire import freight
 
+_CACHE = "file-lists"
 _COPIES_KEPT = 256
 _SHARE_OF_DISK = 0.25
 
@@ -28,11 +32,12 @@ def copy_of(list_id: str, scope: Scope) -> str:
     """The folder of a copy that stays until the running task ends."""
     with lanes.turn:
         if list_id not in _in_use:
-            cache = os.path.join(scope.node_scratch, "file-lists")
+            cache = os.path.join(scope.node_scratch, _CACHE)
+            name = trees.fingerprint((scope.welcome["run"], list_id))  # another server's files may only look alike
             with trees.explained(f"cannot copy a FileList to {Disk().describe(cache)}"):
                 os.makedirs(cache, exist_ok=True)
-                with _locked(os.path.join(cache, f".{list_id[:2]}")):  # the others wait for the one that fetches
-                    _in_use[list_id], lock = _find(list_id, cache) or _fetch(list_id, cache, scope)
+                with _locked(os.path.join(cache, f".{name[:2]}")):  # the others wait for the one that fetches
+                    _in_use[list_id], lock = _find(name, cache) or _make(name, list_id, cache, scope)
             # What an initializer has asked for stays for as long as its worker, which may have kept the paths.
             if scope.task:
                 scope.on_end.append(lambda _: _release(list_id, lock))
@@ -44,34 +49,52 @@ def _release(list_id: str, lock: int) -> None:
     os.close(lock)
 
 
-def _find(list_id: str, cache: str) -> tuple[str, int] | None:
-    for folder in glob.glob(f"{glob.escape(cache)}/{list_id}-*"):
+def _find(name: str, cache: str) -> tuple[str, int] | None:
+    for folder in glob.glob(f"{glob.escape(cache)}/{name}-*"):
         with contextlib.suppress(OSError, Error), contextlib.ExitStack() as unless_intact:
             lock = _lock(folder, fcntl.LOCK_SH)
             unless_intact.callback(os.close, lock)
-            if folder.endswith(_state(folder)):
+            if os.fstat(lock).st_uid == os.geteuid() and folder.endswith(_state(folder)):
                 os.utime(folder)
                 unless_intact.pop_all()
                 return folder, lock
     return None
 
 
-def _fetch(list_id: str, cache: str, scope: Scope) -> tuple[str, int]:
+def _make(name: str, list_id: str, cache: str, scope: Scope) -> tuple[str, int]:
     _trim(cache)
+    with freight.turn_on_host(scope.node_scratch, name) as show_progress:
+        draft = _borrow(name, scope) or _fetch(list_id, scope, show_progress)
+        folder = os.path.join(cache, f"{name}-{os.urandom(4).hex()}-{_state(draft)}")
+        lock = _lock(draft, fcntl.LOCK_SH)
+        os.rename(draft, folder)
+    return folder, lock
+
+
+def _borrow(name: str, scope: Scope) -> str | None:
+    for node in freight.other_nodes(scope.node_scratch):
+        if found := _find(name, os.path.join(node, _CACHE)):
+            with contextlib.suppress(OSError, Error), contextlib.ExitStack() as stack:  # that node may end meanwhile
+                stack.callback(os.close, found[1])
+                draft = shutil.copytree(found[0], str(Temporary.directory()), copy_function=os.link, dirs_exist_ok=True)
+                if found[0].endswith(_state(draft)):
+                    return draft
+    return None
+
+
+def _fetch(list_id: str, scope: Scope, show_progress: Callable[[], None]) -> str:
     draft, disk = str(Temporary.directory()), Disk()
 
     def fetch_piece(ask: lanes.Ask, cursor: trees.Cursor) -> None:
         for part in trees.parts_of(ask("read", list_id, cursor)):
             disk.write(draft, part)
+        show_progress()
 
     lanes.move(scope, lanes.asker(scope)("plan", list_id), fetch_piece)
     for entry in trees.survey(draft, ""):
         if stat.S_ISREG(entry.mode):
             os.chmod(entry.source, entry.mode & 0o555)
-    folder = os.path.join(cache, f"{list_id}-{os.urandom(4).hex()}-{_state(draft)}")
-    lock = _lock(draft, fcntl.LOCK_SH)
-    os.rename(draft, folder)
-    return folder, lock
+    return draft
 
 
 def _state(folder: str) -> str:

@@ -6,10 +6,12 @@ Any other peer sends pieces, between which other traffic gets its turn.
 
 import contextlib
 import fcntl
+import functools
 import os
 import pickle
 import socket
 import struct
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +33,8 @@ _WORTH_A_CALL = 256 * 1024  # up to this size, a copy for each worker is quicker
 _CACHE_BYTES = 64 * 1024 * 1024
 _CACHE_BLOBS = 1024
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+_SCRATCH_PREFIX = "pyqs-node-"
+_STALLED_SECONDS = 10
 
 
 def offer(call: Caller, cargo: Iterable[Blob]) -> list[Blob]:
@@ -80,8 +84,9 @@ def download(call: Caller, blob_id: str) -> Blob | None:
         return None
 
 
-def _in_pieces(call: Caller, arrival: "_Arrival", piece: bytes) -> Blob:
+def _in_pieces(call: Caller, arrival: "_Arrival", piece: bytes, on_piece: Callable[[], None] = lambda: None) -> Blob:
     while not (blob := arrival.add(piece)):
+        on_piece()
         piece = call("get_blob", arrival.id, arrival.received)
     return blob
 
@@ -135,11 +140,70 @@ def _naming(folder: str | None) -> Iterator[None]:
         ) from None
 
 
+def other_nodes(node_scratch: str) -> list[str]:
+    """The scratch folders of this user's other nodes on this host, if they have the same TMPDIR."""
+    parent = os.path.dirname(node_scratch)
+    try:
+        return [folder for folder in _scratch_folders(parent, os.stat(parent).st_mtime_ns) if folder != node_scratch]
+    except OSError:
+        return []
+
+
+@functools.lru_cache(maxsize=1)
+def _scratch_folders(parent: str, _modified: int) -> list[str]:
+    folders = []
+    for path in (os.path.join(parent, name) for name in os.listdir(parent) if name.startswith(_SCRATCH_PREFIX)):
+        with contextlib.suppress(OSError):
+            if os.lstat(path).st_uid == os.geteuid():
+                folders.append(path)
+    return folders
+
+
+@contextlib.contextmanager
+def turn_on_host(node_scratch: str, name: str) -> Iterator[Callable[[], None]]:
+    """Wait while another node fetches `name`. Yields what to call after each piece, or others stop waiting.
+
+    Each node makes a file and then locks, in one order, all that it sees. Of any two, one sees the other's.
+    A node writes in no folder but its own, so nothing is left when the last has gone.
+    """
+    held: list[TextIO] = []
+
+    def show_progress() -> None:
+        for file in held:
+            os.utime(file.fileno())
+
+    with contextlib.ExitStack() as stack:
+        own = os.path.join(node_scratch, f"turn-{name}")
+        open(own, "w").close()
+        stack.callback(os.unlink, own)
+        for folder in sorted([node_scratch, *other_nodes(node_scratch)]):
+            with contextlib.suppress(OSError):
+                file = stack.enter_context(open(os.path.join(folder, f"turn-{name}")))
+                while not (is_ours := _try_to_lock(file)) and _age(file) < _STALLED_SECONDS:
+                    show_progress()
+                    time.sleep(0.01)
+                if is_ours:
+                    held.append(file)
+        yield show_progress
+
+
+def _try_to_lock(file: TextIO) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _age(file: TextIO) -> float:
+    return abs(time.time() - os.fstat(file.fileno()).st_mtime)
+
+
 class BlobCache:
     """How a worker gets blobs. It asks the server last.
 
     The node's scratch folder has a note for each blob that came in pieces, with the paths at which
     workers have it. The note is locked while one of them fetches the blob, so the others wait for that.
+    That one looks in the notes of the host's other nodes first.
     """
 
     def __init__(self, call: Caller, node_scratch: str) -> None:
@@ -176,33 +240,50 @@ class BlobCache:
             return blob
         if start:
             return _in_pieces(self._call, _Arrival(blob_id, size), start)
-        return self._once_per_node(blob_id, size)
+        return self._once_per_host(blob_id, size)
 
-    def _once_per_node(self, blob_id: str, size: int) -> Blob:
+    def _once_per_host(self, blob_id: str, size: int) -> Blob:
         self._remove_stale_notes()
         self._noted.add(blob_id)
-        with _naming(self._scratch), open(self._note(blob_id), "a+") as note:
+        with _naming(self._scratch), open(_note(self._scratch, blob_id), "a+") as note:
             fcntl.flock(note, fcntl.LOCK_EX)
             if segment := _first_at_hand(note, blob_id):
-                if not pool.make_room(segment.size):
-                    return Blob(blob_id, segment.read())
-                blob = Blob(blob_id, pool.keep(segment), segment)
-            else:
-                blob = _in_pieces(self._call, _Arrival(blob_id, size, self._scratch), b"")
-            if blob.segment:
-                print(blob.segment.path, file=note)
-            return blob
+                return _noted(_blob_in(segment), note)
+            with turn_on_host(self._scratch, blob_id) as show_progress:
+                if segment := self._at_another_node(blob_id):
+                    return _noted(_blob_in(segment), note)
+                return _noted(_in_pieces(self._call, _Arrival(blob_id, size, self._scratch), b"", show_progress), note)
+
+    def _at_another_node(self, blob_id: str) -> Segment | None:
+        for folder in other_nodes(self._scratch):
+            with contextlib.suppress(OSError), open(_note(folder, blob_id)) as note:
+                if os.fstat(note.fileno()).st_uid == os.geteuid() and (segment := _first_at_hand(note, blob_id)):
+                    return segment
+        return None
 
     def _remove_stale_notes(self) -> None:
         for blob_id in [blob_id for blob_id in self._noted if blob_id not in pool]:
             self._noted.discard(blob_id)
-            with contextlib.suppress(OSError), open(self._note(blob_id)) as note:
+            with contextlib.suppress(OSError), open(_note(self._scratch, blob_id)) as note:
                 fcntl.flock(note, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if not _first_at_hand(note, blob_id):
                     os.unlink(note.name)
 
-    def _note(self, blob_id: str) -> str:
-        return os.path.join(self._scratch, f"blob-{blob_id}")
+
+def _note(node_scratch: str, blob_id: str) -> str:
+    return os.path.join(node_scratch, f"blob-{blob_id}")
+
+
+def _noted(blob: Blob, note: TextIO) -> Blob:
+    if blob.segment:
+        print(blob.segment.path, file=note, flush=True)
+    return blob
+
+
+def _blob_in(segment: Segment) -> Blob:
+    if pool.make_room(segment.size):
+        return Blob(segment.id, pool.keep(segment), segment)
+    return Blob(segment.id, segment.read())
 
 
 def _first_at_hand(note: TextIO, blob_id: str) -> Segment | None:

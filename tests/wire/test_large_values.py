@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import hashlib
 import os
 import signal
 import socket
@@ -205,6 +206,31 @@ def test_a_shared_argument_crosses_to_a_host_once(join, relay, gate, kind, pream
         for number in range(3):  # nothing waits now, so only the caches hold it
             assert far.submit(lambda _, value: len(value), 1000**number, value).result() == len(value)
     assert 7 * MB < relay.down < 10 * MB
+
+
+@pytest.mark.parametrize("preamble", ["", NO_MEMFD], ids=["memfd", "files"])
+def test_the_nodes_of_a_host_share_one_crossing(join, relay, gate, preamble):
+    far, value = join(preamble, processes=1), os.urandom(8 * MB)
+    join(preamble, processes=1)
+    futures = [far.submit(lambda value: gate.wait(hashlib.sha256(value).digest()), value) for _ in range(2)]
+    wait_until(lambda: len({pid for pid, _ in gate.arrivals}) == 2, what="both nodes to have it")
+    gate.open()
+    assert {future.result() for future in futures} == {hashlib.sha256(value).digest()}
+    assert 8 * MB < relay.down < 10 * MB
+
+
+def test_a_node_does_not_wait_for_one_that_has_stalled(join, relay, cluster, start, tmp_path):
+    far, value = join(processes=1), os.urandom(16 * MB)
+    relay.flowing.clear()
+    relay.stall_after = 2 * MB
+    stalled = far.submit(len, value)
+    wait_until(lambda: relay.down > 2 * MB)
+    with contextlib.closing(Relay(cluster.uri, Address.parse(relay.uri).path + "2")) as other:
+        impatient = "from pyqs.wire import freight; freight._STALLED_SECONDS = 0.5; "
+        environment = {**os.environ, "TMPDIR": str(tmp_path)}
+        start("python", "-c", impatient + NODE, other.uri, "-P", 1, "--group", "other", env=environment)
+        assert cluster.options(group="other").submit(len, value).result(30) == 16 * MB
+    assert not stalled.done()
 
 
 def test_results_from_behind_a_relay_come_through_it(join, relay):
