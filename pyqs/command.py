@@ -39,6 +39,6 @@ def run_command(command: str | list[str], transfer: list[str], compress: bool) -
         if finished.stderr:
             error.add_note(f"Its standard error ends:\n{finished.stderr[-2000:].rstrip()}")
         raise error
-    for path in transfer:
-        Transfer.enqueue(path, compress=compress)
+    # A name that is taken gets a number, so the hook has to be told which files are this task's.
+    vars(finished)["transferred"] = [Transfer.enqueue(path, compress=compress) for path in transfer]
     return finished

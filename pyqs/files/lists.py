@@ -2,12 +2,18 @@
 
 import os
 import stat
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pyqs.client.scope import find_scope
 from pyqs.errors import UsageError
 from pyqs.files import trees
+
+_ELSEWHERE = (
+    "a FileList must be made in the server's process: in a definition, or beside a Cluster. "
+    "From pyqs.connect or a task, pass what the file holds as an argument"
+)
 
 _offered: dict[str, list[trees.Entry]] = {}
 """All that nodes may read from this process: what has been put in a task, by its fingerprint."""
@@ -15,7 +21,7 @@ _offered: dict[str, list[trees.Entry]] = {}
 
 def entries_of(list_id: str) -> list[trees.Entry]:
     if list_id not in _offered:
-        raise UsageError("a FileList must be made in the server's process: in a definition, or beside a Cluster")
+        raise UsageError(_ELSEWHERE)
     return _offered[list_id]
 
 
@@ -44,10 +50,18 @@ class FileList:
     def __repr__(self) -> str:
         return f"FileList({', '.join(repr(str(path)) for path in self._originals)})"
 
+    def __copy__(self) -> Self:
+        return self  # through `__getstate__`, a copy would stand for the files as they are now
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
         """The files are looked at for every task, so that a change between two submits is seen."""
         if self._id:
             return vars(self)
+        if "pyqs.server.hub" not in sys.modules:  # no server has run here; if another has, `entries_of` tells
+            raise UsageError(_ELSEWHERE)
         entries = self._survey()
         list_id = trees.fingerprint(entries)
         _offered.setdefault(list_id, entries)

@@ -22,6 +22,8 @@ class Transfer:
         """Send a file or a folder as it is now. It appears if the task succeeds, under the name returned."""
         global _outbox
         scope = get_scope("Transfer.enqueue")
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"Transfer.enqueue takes one path, not a {type(path).__name__}; call it for each")
         if not os.fspath(path):
             raise UsageError("cannot send an empty path; name a file or a folder")
         source = os.path.join(os.getcwd(), path)
@@ -36,6 +38,8 @@ class Transfer:
         """In a hook, replace a `.gz` or `.tar.gz` in `server.file_directory` with what it holds. Returns its path."""
         from pyqs.files import archives
 
+        if not hasattr(server, "file_directory"):
+            raise UsageError(f"Transfer.decompress takes the hook's server or a Cluster, not a {type(server).__name__}")
         return archives.unpack(Path(server.file_directory, names.check_name(name)))
 
 

@@ -1,3 +1,4 @@
+import copy
 import os
 
 import pytest
@@ -6,6 +7,7 @@ import pyqs
 from pyqs.errors import UsageError
 from pyqs.files import trees
 from tests.files.jobs import contents, make_tree
+from tests.support import wait_until
 
 
 def read(files):
@@ -18,7 +20,7 @@ def test_a_task_gets_copies_in_order_and_neighbours_stay_together(cluster, write
     assert files.paths == originals
     assert cluster.submit(read, files).result() == read(files)
     copies = cluster.submit(lambda: files.paths).result()
-    assert [copy.name for copy in copies] == ["data", "tree", "data", "index"]
+    assert [each.name for each in copies] == ["data", "tree", "data", "index"]
     assert copies[0].parent == copies[3].parent != originals[0].parent
     assert cluster.submit(read, pyqs.FileList()).result() == []
 
@@ -31,6 +33,32 @@ def test_the_workers_of_a_node_fetch_it_once(cluster, tmp_path, monkeypatch):
     paths = [future.result() for future in futures]
     assert len(set(paths)) == 1
     assert cursors.count((0, 0)) == 1
+
+
+def test_the_nodes_of_a_host_fetch_it_once_and_need_not_outlive_each_other(cluster, start, gate, tmp_path, monkeypatch):
+    cursors, read_piece = [], trees.read_piece
+    monkeypatch.setattr(trees, "read_piece", lambda entries, at: cursors.append(at) or read_piece(entries, at))
+    files, scratch = pyqs.FileList(make_tree(tmp_path / "tree")), tmp_path / "scratch"
+    scratch.mkdir()
+    environment = {**os.environ, "TMPDIR": str(scratch)}
+    nodes = {name: start("pyqs-node", cluster.uri, "-P", 1, "--group", name, env=environment) for name in "ab"}
+    futures = [cluster.options(group=name).submit(lambda: gate.wait(0) or read(files)) for name in nodes]
+    wait_until(lambda: len(gate.arrivals) == 2)
+    gate.open()
+    assert [future.result() for future in futures] == [read(files)] * 2
+    nodes["a"].process.terminate()
+    nodes["a"].wait()
+    assert cluster.options(group="b").submit(read, files).result() == read(files)
+    assert cursors.count((0, 0)) == 1
+    nodes["b"].process.terminate()
+    nodes["b"].wait()
+    assert not os.listdir(scratch)
+
+
+def test_a_copy_of_a_list_sees_changes_too(cluster, write):
+    files = copy.deepcopy(copy.copy(pyqs.FileList(write("data", "old"))))
+    write("data", "newer")
+    assert cluster.submit(read, files).result() == [b"newer"]
 
 
 def test_a_change_between_submits_is_seen(cluster, write):
@@ -66,7 +94,7 @@ def test_old_copies_go_but_not_those_in_use(write):
     with pyqs.Cluster(1, initializer=keep_few_and_hold, initargs=[pyqs.FileList(write("held", "x"))]) as cluster:
         lists = [pyqs.FileList(write(f"data{number}", "x")) for number in range(6)]
         copies = list(cluster.map(lambda files: files.paths[0], lists))
-        assert [copy.exists() for copy in copies] == [False] * 4 + [True] * 2
+        assert [each.exists() for each in copies] == [False] * 4 + [True] * 2
         assert cluster.submit(lambda: contents(os.environ["HELD"])).result() == b"x"
 
 
@@ -80,3 +108,26 @@ def test_mistakes_are_explained(serve, write, tmp_path):
         client.submit(read, pyqs.FileList(write("data", "x"))).result()
     server.process.terminate()
     server.wait()
+
+
+def test_a_client_is_refused_at_submit(cluster, script):
+    program = script(
+        """
+        import sys
+        import pyqs
+
+        files = pyqs.FileList(__file__)
+        with pyqs.connect(sys.argv[1]) as client:
+            for send in (
+                lambda: client.submit(repr, files),
+                lambda: client.submit(lambda: files.paths),
+                lambda: client.map(repr, [files]),
+            ):
+                try:
+                    send()
+                except pyqs.Error as error:
+                    print(error)
+        """,
+        cluster.uri,
+    )
+    assert program.succeed().count("a FileList must be made in the server's process") == 3

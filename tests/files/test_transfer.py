@@ -196,6 +196,32 @@ def test_a_command_task_sends_its_files_before_its_hook(run_definition, received
     assert contents(received) == {"made": b"hello\n"}
 
 
+def test_a_command_tasks_hook_learns_the_names_of_its_files(run_definition):
+    server = run_definition(
+        """
+        import pyqs
+
+        @pyqs.define_server()
+        def main(server, args):
+            def show(server, result):
+                (name,) = result.transferred
+                print(result.stdout.strip(), (server.file_directory / name).read_text(), end="")
+
+            for word in "ab":
+                command = f"mkdir {word}; echo {word} | tee {word}/out"
+                server.queue.add(pyqs.CommandTask(command, transfer=f"{word}/out", hook=show))
+        """
+    )
+    assert sorted(server.succeed().splitlines()) == ["a a", "b b"]
+
+
+def test_arguments_of_the_wrong_kind_are_explained(cluster, received):
+    with pytest.raises(UsageError, match="one path, not a list"):
+        cluster.submit(pyqs.Transfer.enqueue, ["a", "b"]).result()
+    with pytest.raises(UsageError, match="server or a Cluster, not a str"):
+        pyqs.Transfer.decompress(str(received), "a.gz")
+
+
 def test_a_resumed_run_leaves_no_duplicate_and_identical_calls_lose_nothing(run_definition, tmp_path):
     text = """
         import os, time, pyqs
