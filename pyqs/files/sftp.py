@@ -6,8 +6,11 @@ import logging
 import os
 import re
 import shlex
+import socket
 import stat
+import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -145,9 +148,19 @@ def _options(client: paramiko.SSHClient, address: str, user: str | None) -> dict
         "port": port,
         "username": user or parts[1] or found.get("user"),
         "key_filename": [path for path in found.get("identityfile", ()) if os.path.exists(path)],
-        "sock": paramiko.ProxyCommand(proxy) if proxy else None,
+        "sock": _through(proxy) if proxy else None,
         "timeout": _SECONDS,
     }
+
+
+def _through(proxy: str) -> socket.socket:
+    """paramiko's own `ProxyCommand` does not see that its program has ended, and spins until a timeout."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        fd = theirs.fileno()
+        process = subprocess.Popen(shlex.split(proxy), stdin=fd, stdout=fd, stderr=subprocess.DEVNULL)
+    threading.Thread(target=process.wait, name="pyqs-proxy", daemon=True).start()
+    return ours
 
 
 def _load_host_keys(known: paramiko.HostKeys, path: str) -> None:

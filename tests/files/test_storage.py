@@ -117,3 +117,11 @@ def test_a_node_says_when_it_joins_that_it_lacks_paramiko(serve, start, write):
 def test_a_user_needs_a_host(run_definition):
     server = run_definition("import pyqs\nmain = pyqs.define_server(lambda *_: None)", "--sftp-user", "me").wait()
     assert (server.status, server.stderr) == (2, "pyqs-server: --sftp-user needs --sftp-host\n")
+
+
+def test_the_end_of_a_proxy_is_seen_at_once():
+    from pyqs.files import sftp
+
+    with sftp._through("true") as proxy:
+        proxy.settimeout(10)
+        assert proxy.recv(1) == b""
