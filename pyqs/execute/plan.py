@@ -108,5 +108,6 @@ def check_known(kind: str, names: Iterable[object], known: Collection[str]) -> N
             import difflib
 
             close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(known) or 'none is defined'}"
+            choices = f"choose from: {', '.join(known)}" if known else "none is defined"
+            hint = f"did you mean {close[0]!r}?" if close else choices
             raise UsageError(f"there is no {kind} {name!r}; {hint}")

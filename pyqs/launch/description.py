@@ -35,7 +35,7 @@ def _is_environment(value: object) -> bool:
 
 
 _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
-    "processes": (lambda value: _is_whole(value) and value >= 1, "at least 1 process"),
+    "processes": (lambda value: _is_whole(value) and value >= 1, "a whole number from 1 up"),
     "load": (_is_one_or_many, "a path or a list of paths"),
     "group": (_is_one_or_many, "a name or a list of names"),
     "loadavg": (lambda value: isinstance(value, int | float) and value >= 0, "a number from 0 up"),
@@ -44,7 +44,7 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "ssh_config": (_is_text, "a path"),
     "ssh_client": (lambda value: value in ("ssh", "asyncssh"), '"ssh" or "asyncssh"'),
     "slurm": (lambda value: isinstance(value, Mapping), "a dict of sbatch's options"),
-    "count": (lambda value: _is_whole(value) and value >= 1, "at least 1"),
+    "count": (lambda value: _is_whole(value) and value >= 1, "a whole number from 1 up"),
     "directory": (_is_text, "a path"),
     "python": (_is_text, "a path"),
     "setup": (lambda value: isinstance(value, str) and _is_text(value), "shell text"),

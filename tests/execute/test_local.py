@@ -1,5 +1,6 @@
 """pyqs-execute with a server and nodes on this machine."""
 
+import json
 import os
 import re
 import shutil
@@ -246,11 +247,12 @@ def test_nodes_alone_give_up_on_a_server_that_never_comes(execute):
     assert "cannot reach a server" in run.stderr
 
 
-def test_a_detached_run_goes_on_and_can_be_found_and_stopped(execute, start, log):
+def test_a_detached_run_goes_on_and_can_be_found_and_stopped(execute, start, log, home):
     run = execute(ONE_NODE, "--detach", "--", "--gated")
     run.succeed()
     [record] = [record for record in registry.records() if record.kind == "execute"]
     assert f"process {record.pid}" in run.stderr
+    assert {json.loads(file.read_text())["format"] for file in home.glob("state/processes/*/*.json")} == {1}
     assert os.getsid(record.pid) != run.pid
     wait_until(lambda: len(results(log("server.log"))) == 2)
     assert start("pyqs-manage", "process", "stop").succeed() == f"stopped {record.pid}\n"

@@ -27,7 +27,7 @@ def test_destinations(text, parts):
     ("options", "words"),
     [
         *(({"ssh": text}, "not an SSH host") for text in ("", "-V", "a b", "a;b", "a:0", "a:port", 5)),
-        ({"processes": 0}, "at least 1 process"),
+        ({"processes": 0}, "a whole number from 1 up"),
         ({"ssh": "a", "ssh_client": "putty"}, "asyncssh"),
         ({"ssh": "a", "ssh_config": "nowhere"}, "no SSH configuration"),
         ({"ssh_client": "ssh"}, "need a host"),

@@ -38,6 +38,11 @@ def test_queued_jobs_are_cancelled_when_the_run_ends(slurm, login_node):
     assert not slurm.jobs()
 
 
+def test_a_job_that_can_never_start_is_named_with_slurms_reason(slurm, login_node, caplog):
+    with pyqs.Cluster(hosts=[login_node.node(slurm={"cpus_per_task": 99}, count=2)]):
+        wait_until(lambda: "may never start: Slurm holds it for PartitionConfig" in caplog.text)
+
+
 @pytest.mark.parametrize("ending", ["time limit", "scancel"])
 def test_a_job_that_is_ended_costs_no_retry_and_is_replaced(slurm, login_node, tmp_path, ending):
     def task(first_job, name):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0  # Slurm's controller is shared, so it is asked less and less often
 _COMMAND_SECONDS = 120
 _LOG_PIECE = 1 << 16
+# Slurm accepts some jobs that it cannot start, however long they wait. These are squeue's reasons for them.
+_STUCK = re.compile(r"Partition|Invalid|BadConstraints|PerJob|NotAllowed|NeverSatisfied")
 
 
 class Jobs:
@@ -40,6 +43,7 @@ class Jobs:
         self._thread = threading.Thread(target=self._tend)  # Slurm's commands can take long to answer
         self._shared: Path | None = None
         self._trouble = ""
+        self._stuck_for: set[str] = set()
         self._log_offsets: dict[str, int] = {}  # how much of each job's log is passed on; for the loop's thread
 
     def start(self, keeper: "Keeper") -> None:
@@ -107,10 +111,14 @@ class Jobs:
 
     def _look(self) -> None:
         try:
-            listing = _run(["squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "-o", "%i %T"])
+            listing = _run(["squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "-o", "%i %T %r"])
         except Error:
             return  # the controller is away, and jobs run on without it
-        states = dict(line.partition(" ")[::2] for line in listing.splitlines())
+        states = {}
+        for job, state, reason in re.findall(r"^(\S+) (\S+) ?(.*)$", listing, re.MULTILINE):
+            states[job] = state
+            if job in self._roster.jobs and state == "PENDING" and _STUCK.search(reason):
+                self._warn_of_stuck(job, reason)
         ended = self._roster.update(states, time.monotonic())
         self._keeper.loop.post(self._pass_on_logs, ended)
         for job, failed in ended.items():
@@ -118,6 +126,13 @@ class Jobs:
             self._trouble = ""
             if failed:
                 self._complain(f"job {job} ended as {states[job]}\n    {self._log_of(job)}")
+
+    def _warn_of_stuck(self, job: str, reason: str) -> None:
+        if reason not in self._stuck_for:
+            self._stuck_for.add(reason)
+            self._report(
+                "warning", f"job {job} may never start: Slurm holds it for {reason}; check the `slurm` options"
+            )
 
     def _hear(self, note: list[Any]) -> None:
         if note == ["stop"]:
@@ -142,7 +157,7 @@ class Jobs:
             tail.add((self._shared / f"{job}.log").read_bytes())
         except OSError:
             return f"it left no log; the compute nodes must see {self._shared.parent}, which `directory` chooses"
-        return str(tail)
+        return str(tail) or "its log is empty, as when `setup` fails without a message"
 
     def _complain(self, trouble: str) -> None:
         if trouble != self._trouble and self._roster.jobs:
