@@ -1,3 +1,4 @@
+import errno
 import itertools
 import os
 import shutil
@@ -321,6 +322,27 @@ def test_temporary_files_go_however_the_task_ends(cluster, tmp_path, ending):
     paths = [Path(line) for line in (tmp_path / "paths").read_text().splitlines()]
     wait_until(lambda: not any(path.parent.exists() for path in paths), timeout=5)
     assert (tmp_path / "paths").exists()
+
+
+def test_a_task_that_moves_into_a_temporary_folder_does_not_strand_its_worker(received):
+    def move_in():
+        before = os.getcwd()
+        for _ in range(2):
+            os.chdir(pyqs.Temporary.directory())
+        open("out", "w").close()
+        return before, pyqs.Transfer.enqueue("out")
+
+    with pyqs.Cluster(1, file_directory=received) as cluster:
+        assert [cluster.submit(move_in).result() for _ in range(2)] == [(os.getcwd(), "out"), (os.getcwd(), "out-2")]
+
+
+def test_a_task_that_runs_out_of_space_is_told_where_its_temporary_files_are(cluster):
+    def fill():
+        pyqs.Temporary.file(), pyqs.Temporary.file()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (note,) = cluster.submit(fill).exception().__notes__
+    assert "Temporary files are in /" in note
 
 
 def test_the_example(start, tmp_path):
