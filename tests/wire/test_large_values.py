@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import hashlib
+import itertools
 import os
 import signal
 import socket
@@ -21,6 +22,7 @@ import pyqs
 from pyqs.errors import NotPicklable
 from pyqs.wire.address import Address
 from pyqs.wire.blobs import Blob
+from pyqs.wire.channel import Channel
 from tests.support import is_alive, wait_until
 from tests.tasks import echo
 from tests.testbed.sshd import bare_python, make_sshd, sshd  # noqa: F401
@@ -285,6 +287,21 @@ def test_a_clients_upload_holds_up_none_of_its_small_tasks(stalled_upload, serve
     assert not large.done()
     server_relay.flowing.set()
     assert (large.result(30), more[0].result(30)) == (16 * MB, 8 * MB)
+
+
+def test_an_upload_that_breaks_starts_again_and_loses_no_task(server_relay, monkeypatch):
+    call, pieces = Channel.call, itertools.count()
+
+    def break_once(channel, method, *args):
+        if method == "put_blob" and next(pieces) == 5:
+            channel.interrupt()
+        return call(channel, method, *args)
+
+    monkeypatch.setattr(Channel, "call", break_once)
+    values = [os.urandom(size) for size in (10, 8 * MB, 20, 3 * MB, 30)]
+    with pyqs.connect(server_relay.uri) as client:
+        futures = [client.submit(echo, value) for value in values]
+        assert [future.result(30) for future in futures] == values
 
 
 def test_a_cancellation_does_not_overtake_its_task(stalled_upload, server_relay):
