@@ -23,6 +23,7 @@ from pyqs.wire.address import Address
 
 if TYPE_CHECKING:
     from pyqs.client.client import Client
+    from pyqs.journal.keys import KeyMaker
     from pyqs.server.hub import Hub
 
 log = logging.getLogger("pyqs")
@@ -70,11 +71,13 @@ class Cluster(Executor):
         super().__init__(client)
         self.uri = hub.address.uri
         try:
+            keys = None if journal is None else _keep_journal(hub, client, journal)
             if initializer:
-                data, cargo, _ = client.packer.pack_call(initializer, tuple(initargs), None)
+                call = initializer, tuple(initargs), None
+                data, cargo, _ = client.packer.pack_call(*call)
                 client.link.tell("add_chores", "initialize", [(data, cargo.refs)], cargo=cargo)
-            if journal is not None:
-                _keep_journal(hub, client, journal)
+                if keys:
+                    keys.add_initialization(*call, cargo.refs[0])
             self.file_directory, self.dashboard_url = _offer_files_and_status(hub, file_directory, dashboard)
             hub.listen()
             parts.fleet.add(*others)
@@ -156,7 +159,7 @@ def _offer_files_and_status(
     return files.directory, watch_cluster(hub, dashboard)
 
 
-def _keep_journal(hub: "Hub", client: "Client", folder: str | os.PathLike[str]) -> None:
+def _keep_journal(hub: "Hub", client: "Client", folder: str | os.PathLike[str]) -> "KeyMaker":
     from pathlib import Path
 
     from pyqs.journal.keys import KeyMaker
@@ -171,4 +174,6 @@ def _keep_journal(hub: "Hub", client: "Client", folder: str | os.PathLike[str]) 
         journal.close()
         raise
     hub.on_close.append(desk.close)
-    client.make_key = KeyMaker(with_code=True).of_call
+    keys = KeyMaker(with_code=True)
+    client.make_key = keys.of_call
+    return keys

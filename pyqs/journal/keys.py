@@ -5,8 +5,11 @@ This writes a call out in a form that has none of those. Whatever could change t
 the order of a dict included, and a call that cannot be written out has no key and is computed again.
 """
 
+import enum
+import functools
 import hashlib
 import marshal
+import os
 import pickle
 import sys
 from collections import Counter
@@ -18,9 +21,11 @@ from typing import Any
 from cloudpickle import cloudpickle
 
 from pyqs.packing.pickler import ATOMS
-from pyqs.packing.scripts import is_script, script_of
+from pyqs.packing.scripts import TYPE_VARIABLES, is_script, script_of
 from pyqs.wire import blobs
 
+_INCIDENTAL = {"__doc__", "__firstlineno__", "__static_attributes__", "__slotnames__", "__annotations__", "_abc_impl"}
+_SET_REDUCERS: tuple[object, ...] = (set.__reduce__, frozenset.__reduce__)
 _CONTEXTS_KEPT = 256
 _MARSHAL_VERSION = 2  # later ones write equal values differently, depending on who else refers to them
 
@@ -32,6 +37,12 @@ class KeyMaker:
         self._with_code = with_code
         self._surroundings: dict[str, bytes] = {}
         self._given: Counter[bytes] = Counter()
+        self.initialization = b""  # stands for what has prepared the workers, on which any result may depend
+
+    def add_initialization(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, context: str
+    ) -> None:
+        self.initialization = self.of_call(function, args, kwargs, context) or os.urandom(16)
 
     def of_call(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, context: str
@@ -44,7 +55,7 @@ class KeyMaker:
                     self._surroundings.clear()
                 units = sorted(marshal.loads(blobs.find(context).view)[1].items()) if self._with_code else None
                 self._surroundings[context] = _digest((_Form(self._with_code).of_globals(form.globals), units))
-            return _digest((call, self._surroundings[context]))
+            return _digest((call, self._surroundings[context], self.initialization))
         except Exception:
             return None
 
@@ -112,6 +123,10 @@ class _Form:
             return ["dict", self.of(tuple(value)), self.of(tuple(value.values()))]
         if kind in (set, frozenset):
             return [kind.__name__, *sorted(map(self._of_member, value))]
+        if isinstance(value, set | frozenset) and kind.__reduce__ in _SET_REDUCERS:
+            return ["set", self.of(kind), self.of(set(value)), self.of(value.__getstate__())]
+        if isinstance(value, TYPE_VARIABLES):
+            return ["type", repr(value)]
         if kind in (bytearray, pickle.PickleBuffer):
             return [kind.__name__, hashlib.sha256(pickle.PickleBuffer(value).raw()).digest()]
         if kind is FunctionType or isinstance(value, type):
@@ -145,8 +160,10 @@ class _Form:
     def _of_definition(self, value: Any, with_code: bool) -> Any:
         if isinstance(value, staticmethod | classmethod):
             return self._of_definition(value.__func__, with_code)
+        if isinstance(value, functools.cached_property):
+            return self._of_definition(value.func, with_code)
         if isinstance(value, type):
-            own = {k: v for k, v in vars(value).items() if not _is_bookkeeping(k, v)}
+            own = {k: v for k, v in vars(value).items() if not _is_bookkeeping(value, k, v)}
             return ["class", value.__qualname__, self.of(value.__bases__), *self._of_members(own, with_code)]
         if type(value) is not FunctionType:
             return self.of(value)
@@ -160,12 +177,23 @@ class _Form:
 
     def _of_members(self, members: dict[str, Any], with_code: bool) -> Iterator[Any]:
         for name, member in members.items():
-            is_method = isinstance(member, FunctionType | staticmethod | classmethod)
+            is_method = isinstance(member, FunctionType | staticmethod | classmethod | functools.cached_property)
             yield name, self._of_definition(member, with_code) if is_method else self.of(member)
 
 
-def _is_bookkeeping(name: str, value: Any) -> bool:
+def _is_bookkeeping(cls: type, name: str, value: Any) -> bool:
     """What Python and its libraries keep in a class, and the methods that they write for it."""
     if isinstance(value, FunctionType):
         return not is_script(sys.modules.get(value.__module__)) and name.startswith("_")
-    return name == "_abc_impl" or (name.startswith("_") and name.endswith("_") and not callable(value))
+    if name in _INCIDENTAL:
+        return True
+    is_reserved = name[:2] == "__" == name[-2:] or (issubclass(cls, enum.Enum) and name[0] == "_" == name[-1])
+    return is_reserved and not callable(value) and not _is_plain(value)
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        marshal.dumps(value)
+    except ValueError:
+        return False
+    return True

@@ -11,6 +11,7 @@ from pyqs.journal.shelf import default_folder
 from pyqs.journal.tasks import SUFFIX, TaskJournal
 from pyqs.packing import parcel
 from pyqs.packing.worlds import Worlds
+from pyqs.wire.blobs import Cargo
 
 _PAGE = 10_000
 
@@ -33,13 +34,13 @@ def history(path: Path) -> Iterator[dict[str, Any]]:
             rows, last = journal.history(last, _PAGE)
 
 
-def load_failed_call(path: Path, number: int) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    """This puts the task's code, as it was then, in place in the current process."""
+def failed_call(path: Path, number: int) -> tuple[bytes, Cargo] | None:
     with closing(TaskJournal(path)) as journal:
-        found = journal.failed_call(number)
-    if not found:
-        raise UsageError(f"{path} holds no failed task {number}; `pyqs-manage history` lists its tasks")
-    data, cargo = found
+        return journal.failed_call(number)
+
+
+def load_call(data: bytes, cargo: Cargo) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """This puts the task's code, as it was then, in place in the current process."""
     fetch = dict(zip(cargo.refs, cargo.blobs, strict=True)).__getitem__
     Worlds(fetch).enter(cargo.refs[0])
     function, args, kwargs = parcel.load(data, fetch)

@@ -51,6 +51,7 @@ class TaskJournal:
         self._database = open_database(path, _SCHEMA, FORMAT)
         self._results: dict[bytes, int | deque[int]] = {}  # by key, the rows that no task has claimed yet
         self._failures: dict[bytes, int] = {}
+        self._replaced: dict[tuple[int, int], int] = {}  # by run and number, a failure that a new outcome replaces
         self._noted_files: set[str] = set()
 
     def close(self) -> None:
@@ -99,6 +100,7 @@ class TaskJournal:
             for blob in {blob for row in rows for blob in row.cargo.blobs}:
                 self._store(blob)
             database.executemany("INSERT INTO outcomes VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)", map(_columns, rows))
+            self._replace_failures(rows)
 
     def load(self) -> int:
         """Check and index what earlier runs have left, for `recall`. Returns how many results there are."""
@@ -122,19 +124,19 @@ class TaskJournal:
     def has_more_to_recall(self) -> bool:
         return bool(self._results or self._failures)
 
-    def recall(self, keys: Iterable[bytes | None]) -> list[tuple[bytes, Cargo] | None]:
-        """For each key a result, if there is one left. Identical calls each get one of their own."""
+    def recall(self, run: int, tasks: Iterable[tuple[int, bytes | None]]) -> list[tuple[bytes, Cargo] | None]:
+        """For each (number, key) a result, if there is one left. Identical calls each get one of their own."""
         found: list[tuple[bytes, Cargo] | None] = []
-        with self._transaction() as database:
-            for key in keys:
+        with self._transaction():
+            for number, key in tasks:
                 rows = self._results.pop(key, None) if key else None
                 if key and isinstance(rows, deque):
                     if len(rows) > 1:
                         self._results[key] = rows
                     rows = rows.popleft()  # the oldest is the one that hooks have seen
                 found.append(self._payload(rows) if isinstance(rows, int) else None)
-                if rows is None and key and key in self._failures:  # it runs again, and that outcome will stand
-                    database.execute("DELETE FROM outcomes WHERE rowid = ?", [self._failures.pop(key)])
+                if rows is None and key and key in self._failures:
+                    self._replaced[run, number] = self._failures.pop(key)
         return found
 
     def adopt(self, rows: list[Row]) -> None:
@@ -174,6 +176,16 @@ class TaskJournal:
                 yield self._database
         except sqlite3.Error as error:
             raise explain(error, self.path) from None
+
+    def _replace_failures(self, written: list[Row]) -> None:
+        """A failure stands until its task has been run again, after a resume or a retry."""
+        if self._replaced:
+            earlier = filter(None, (self._replaced.pop((row.run, row.number), None) for row in written))
+            self._database.executemany("DELETE FROM outcomes WHERE rowid = ?", zip(earlier))
+        (last,) = self._database.execute("SELECT max(rowid) FROM outcomes").fetchone()
+        for rowid, row in enumerate(written, (last or 0) - len(written) + 1):
+            if row.state == "failed":
+                self._replaced[row.run, row.number] = rowid
 
     def _index(self, key: bytes, rowid: int) -> None:
         earlier = self._results.setdefault(key, rowid)

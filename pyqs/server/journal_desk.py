@@ -31,7 +31,7 @@ class JournalDesk:
         hub.welcome["journal"] = journal.lineage()
         hub.before_delivery.append(lambda ended: self._guarded(self._record, ended))
         hub.owners.on_submitted.append(self._submitted)
-        hub.methods.offer(self.hand_over, self.journal_history)
+        hub.methods.offer(self.hand_over, self.journal_history, self.failed_call)
 
     def hand_over(self, call: Call, run: int, results: list[tuple[int, bytes, bytes, Refs]]) -> None:
         """What a worker finished for the server that this one resumes."""
@@ -48,13 +48,19 @@ class JournalDesk:
     def journal_history(self, call: Call, after: int, limit: int) -> tuple[list[dict[str, Any]], int]:
         return self._journal.history(after, limit)
 
+    def failed_call(self, call: Call, number: int) -> tuple[bytes, dict[str, bytes]] | None:
+        """For `pyqs-manage rerun`, which cannot open a journal that is in use."""
+        found = self._journal.failed_call(number)
+        return found and (found[0], {blob.id: bytes(blob.view) for blob in found[1].blobs})
+
     def _submitted(self, owner: Owner, submissions: list[Submission]) -> None:
         if owner.number == 0 and self._journal.has_more_to_recall:
             tasks = self._hub.dispatcher.ledger.tasks
             self._guarded(self._recall, [tasks[submission[0]] for submission in submissions])
 
     def _recall(self, entries: list[TaskEntry]) -> None:
-        for entry, found in zip(entries, self._journal.recall(entry.key for entry in entries), strict=True):
+        recalled = self._journal.recall(self._hub.welcome["run"], [(entry.id, entry.key) for entry in entries])
+        for entry, found in zip(entries, recalled, strict=True):
             if found:
                 self._hub.dispatcher.recall(entry, *found)
 

@@ -40,3 +40,17 @@ def test_tasks_that_share_a_key_stay_distinct():
     first, second = KeyMaker(with_code=False), KeyMaker(with_code=False)
     keys = [first.of_name("k"), first.of_name("k")]
     assert keys[0] != keys[1] and keys == [second.of_name("k"), second.of_name("k")]
+
+
+def test_a_class_attribute_counts_whatever_it_is_called():
+    for name in "size", "_size_", "__size__":
+        assert key(type("Job", (), {name: 1})) != key(type("Job", (), {name: 2}))
+
+
+def test_set_subclasses_and_cached_properties_have_keys():
+    class Tags(set):
+        @functools.cached_property
+        def size(self):
+            return len(self)
+
+    assert None is not key(Tags([8, 0])) == key(Tags([0, 8])) != key(Tags([0]))

@@ -177,3 +177,85 @@ def test_large_results_are_journalled(tmp_path):
         with pyqs.Cluster(1, journal=tmp_path) as cluster:
             results.append(cluster.submit(os.urandom, 3_000_000).result())
     assert results[0] == results[1]
+
+
+SCALED = """
+    import os, pyqs
+
+    def prepare(factor):
+        global FACTOR
+        FACTOR = factor
+
+    def scale(name):
+        return FACTOR * int(open(name).read())
+
+    @pyqs.define_server
+    def main(server, args):
+        server.queue.add(pyqs.Task(scale, args=["input"], hook=lambda server, result: print(result)))
+        server.set_initialization_task(pyqs.Task(prepare, args=[int(os.environ["FACTOR"])]))
+"""
+
+
+def test_other_initialization_is_refused(write, run, monkeypatch):
+    write("job.py", SCALED), write("input", "7")
+    monkeypatch.setenv("FACTOR", "1")
+    assert run().succeed() == run("--resume").succeed() == "7\n"
+    monkeypatch.setenv("FACTOR", "2")
+    refused = run("--resume").wait()
+    assert (refused.status, refused.stdout) == (2, "") and "initialization tasks" in refused.stderr
+    assert run("--resume", "--force").succeed() == "7\n"
+
+
+def test_a_cluster_with_another_initializer_computes_again(script):
+    source = """
+        import os, pyqs
+        with pyqs.Cluster(1, journal="kept", initializer=os.umask, initargs=[{}]) as cluster:
+            print(cluster.submit(os.umask, 0).result())
+    """
+    assert [script(source.format(mask)).succeed() for mask in (1, 2)] == ["1\n", "2\n"]
+
+
+def test_a_run_in_another_directory_is_not_resumed_unasked(write, start, monkeypatch):
+    monkeypatch.setenv("FACTOR", "1")
+    command = "pyqs-server", write("job.py", SCALED), "-p", 0, "--execute-node", 1, "--resume"
+    here, there = write("a/input", "1").parent, write("b/input", "2").parent
+    assert start(*command, cwd=here).succeed() == "1\n"
+    refused = start(*command, cwd=there).wait()
+    assert refused.status == 2 and str(here) in refused.stderr
+    assert start(*command, "--force", cwd=there).succeed() == "1\n"
+
+
+def test_the_journal_of_another_definition_is_refused(killed, write, start, home):
+    other = write("other/job.py", DEFINITION)
+    refused = start("pyqs-server", other, "-p", 0, "--resume", "--journal", journals(home)[0]).wait()
+    assert refused.status == 2 and "definition and arguments" in refused.stderr
+
+
+def test_a_start_that_fails_hides_no_journal(killed, run, ran, write):
+    write("job.py", DEFINITION + "        1 / 0")
+    assert run().wait().status == 2
+    write("job.py", DEFINITION)
+    run("--resume").succeed()
+    assert ran() == ["5"]
+
+
+def test_a_failure_stands_until_its_task_has_run_again(write, run, serve, start, tmp_path, home):
+    def failed():
+        return [row["id"] for row in reading.history(journals(home)[0]) if row["state"] == "failed"]
+
+    write("job.py", DEFINITION), write("open", ""), write("broken", "")
+    assert run().wait().status == 1
+    without_nodes = serve("job.py", "--resume")
+    wait_until(lambda: len(without_nodes.stdout.splitlines()) == 6)
+    without_nodes.process.terminate()
+    assert without_nodes.wait().status == 143 and "before the run had finished" in without_nodes.stderr
+    assert failed() == [4]
+
+    server = serve("job.py", "--resume", "--serve", "--execute-node", 1)
+    wait_until(lambda: "broken" in server.stderr)
+    assert "OSError: broken" in start("pyqs-manage", "rerun", 4).wait().stderr
+    (tmp_path / "broken").unlink()
+    start("pyqs-manage", "retry", 4).succeed()
+    wait_until(lambda: len(server.stdout.splitlines()) == 7)
+    server.process.terminate()
+    assert server.wait().status == 0 and failed() == []

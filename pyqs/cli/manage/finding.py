@@ -36,6 +36,11 @@ def running_servers() -> list[registry.Record]:
     return [*servers, *runs.values()]
 
 
+def means_a_server(source: str | None) -> bool:
+    """Whether URI_OR_JOURNAL, which may have been left out, stands for a running server."""
+    return bool(running_servers()) if source is None else ":" in source and not os.path.exists(source)
+
+
 def connect(uri: str | None, key: str | None, timeout: float = SILENCE) -> Channel:
     servers = running_servers() if not (uri and key) else []
     if uri is None:

@@ -3,12 +3,11 @@
 import argparse
 import itertools
 import json
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pyqs.cli.common import log
-from pyqs.cli.manage.finding import URI_HELP, AddCommand, add_key, connect, running_servers, split_uri
+from pyqs.cli.manage.finding import URI_HELP, AddCommand, add_key, connect, means_a_server, split_uri
 from pyqs.errors import UsageError
 from pyqs.monitor import text
 
@@ -70,7 +69,7 @@ def _history(options: argparse.Namespace) -> None:
 
 def _rows(source: str | None, key: str | None) -> Iterator[dict[str, Any]]:
     """A source that cannot be read raises here, before anything is printed."""
-    if running_servers() if source is None else ":" in source and not os.path.exists(source):
+    if means_a_server(source):
         rows = _rows_of_server(source, key)
     else:
         from pyqs.journal.reading import find_journal, history

@@ -11,33 +11,31 @@ from pathlib import Path
 from types import CoroutineType
 
 from pyqs.cli.common import log
-from pyqs.cli.manage.finding import AddCommand
-from pyqs.errors import Error, UsageError
+from pyqs.cli.manage.finding import AddCommand, add_key, connect, means_a_server
+from pyqs.errors import Refused, UsageError
+from pyqs.wire.blobs import Blob, Cargo
 
 
 def add_commands(add: AddCommand) -> None:
     rerun = add("rerun", _rerun, "run one failed task again, here, with its code and arguments as they were")
-    rerun.add_argument("journal", nargs="?", metavar="JOURNAL", help="a journal or its folder (your latest)")
+    rerun.add_argument("source", nargs="?", metavar="URI_OR_JOURNAL", help="as for history")
     rerun.add_argument("number", type=int, metavar="ID", help="the task, as history lists it")
     rerun.add_argument("--pdb", action="store_true", help="open the debugger where it raises")
+    add_key(rerun)
 
 
 def _rerun(options: argparse.Namespace) -> int:
-    from pyqs.journal.reading import find_journal, load_failed_call
+    from pyqs.journal.reading import load_call
     from pyqs.packing.failures import user_traceback
 
     if not 0 < options.number < 2**63:
         raise UsageError(f"there is no task {options.number}; `pyqs-manage history` lists the tasks")
-    path = find_journal(options.journal)
-    log.warning("task %d of the journal %s", options.number, path)
+    if not (found := _find(options.source, options.key, options.number)):
+        raise UsageError(f"the journal holds no failed task {options.number}; `pyqs-manage history` lists its tasks")
     faulthandler.enable()  # the task may have failed by crashing
     with contextlib.ExitStack() as closing:
         try:
-            try:
-                function, args, kwargs = load_failed_call(path, options.number)
-            except Error as error:
-                log.error("%s", error)
-                return 2 if isinstance(error, UsageError) else 1
+            function, args, kwargs = load_call(*found)
             closing.enter_context(_as_in_a_worker(options.number))
             result = function(*args, **kwargs)
             if isinstance(result, CoroutineType):
@@ -53,6 +51,21 @@ def _rerun(options: argparse.Namespace) -> int:
             return 1
         print(repr(result))
     return 0
+
+
+def _find(source: str | None, key: str | None, number: int) -> tuple[bytes, Cargo] | None:
+    from pyqs.journal.reading import failed_call, find_journal
+
+    if not means_a_server(source):
+        path = find_journal(source)
+        log.warning("task %d of the journal %s", number, path)
+        return failed_call(path, number)
+    with connect(source, key) as channel:
+        try:
+            found = channel.call("failed_call", number)
+        except Refused:
+            raise UsageError("the running server keeps no journal; name the journal of an earlier run") from None
+    return found and (found[0], Cargo.of(Blob(ref, memoryview(data)) for ref, data in found[1].items()))
 
 
 @contextlib.contextmanager
