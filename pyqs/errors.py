@@ -40,6 +40,12 @@ class RemoteError(Error):
     """A task returned or raised something that cannot be brought here as itself."""
 
 
+def kind_of(value: object) -> str:
+    """For messages: "a list", "an int"."""
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
+
+
 def rebuild(message: str, class_name: str) -> Error:
     """One of the errors above, from the two strings that stand for it on the wire."""
     known = {kind.__name__: kind for kind in Error.__subclasses__() if kind.__module__ == __name__}

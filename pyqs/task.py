@@ -1,10 +1,11 @@
 """What users build: the description of one piece of work."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, Final
 
-from pyqs.errors import UsageError
+from pyqs.errors import UsageError, kind_of
 
 Hook = Callable[[Any, Any], object]
 
@@ -80,12 +81,14 @@ class Task:
         key: object = None,
     ) -> None:
         if method is None and not callable(target):
-            raise UsageError(f"a {type(target).__name__} cannot be called; name one of its methods")
+            raise UsageError(f"{kind_of(target)} cannot be called; name one of its methods")
         if method is not None and not (isinstance(method, str) and callable(getattr(target, method, None))):
-            raise UsageError(f"a {type(target).__name__} has no method {method!r}; arguments go in args=[...]")
+            raise UsageError(f"{kind_of(target)} has no method {method!r}; arguments go in args=[...]")
         if type(args) is not tuple:
-            if isinstance(args, str | bytes) or not isinstance(args, Iterable):
-                raise UsageError(f"args must be a list or a tuple of arguments: write args=[{args!r}]")
+            if isinstance(args, Mapping):
+                raise UsageError("args is for positional arguments: write kwargs={...}, or args=[{...}] for one dict")
+            if isinstance(args, str | bytes | Set) or not isinstance(args, Iterable):
+                raise UsageError(f"args must be a list or a tuple of arguments: write args=[{reprlib.repr(args)}]")
             args = tuple(args)
         if on_error is not None or not callable(hook):
             _check_hooks(hook, on_error)

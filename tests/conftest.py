@@ -71,6 +71,7 @@ def start(tmp_path, home):
     for program in programs:
         program.process.kill()
         program.process.wait()
+    assert not [program.stderr for program in programs if "internal error" in program.stderr]
 
 
 @pytest.fixture

@@ -136,7 +136,7 @@ def _serve(definition: Definition, options: argparse.Namespace, args: argparse.N
     # Tasks make many objects and no cycles. At its default pace, the collector would take a quarter of the time.
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    signal.signal(signal.SIGTERM, lambda *_: runner.stop())
+    signal.signal(signal.SIGTERM, lambda *_: runner.terminate())
     return runner.run(definition.main, args)
 
 

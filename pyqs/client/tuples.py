@@ -7,7 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from pyqs.client.scope import find_scope
-from pyqs.errors import UsageError
+from pyqs.errors import UsageError, kind_of
 from pyqs.packing import parcel
 from pyqs.packing.packer import Packer, blame
 from pyqs.space.patterns import ANY, EQUAL, OPAQUE, RANGE, REGEX, TYPE, Pattern
@@ -164,7 +164,7 @@ def _encode_field(field: Any) -> tuple[int, Any]:
 
 def _as_tuple(value: object, what: str) -> Tuple:
     if not isinstance(value, tuple | list):
-        raise UsageError(f"{what} must be a tuple, not a {type(value).__name__}: write ({value!r},)")
+        raise UsageError(f"{what} must be a tuple, not {kind_of(value)}: write ({value!r},)")
     return tuple(value)
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, ModuleType
 from typing import Any
 
 from pyqs.errors import UsageError
@@ -55,9 +55,22 @@ def load(files: Sequence[str]) -> Definition:
 
 def run_users_code(trouble: str, function: Callable[..., object], *args: Any) -> None:
     try:
-        function(*args)
+        see_through(function(*args))
     except Exception as error:
         raise UsageError(f"{trouble}:\n{user_traceback(error)}") from None
+
+
+def see_through(returned: object) -> None:
+    """Calling an `async def` or a generator function runs none of its body."""
+    if isinstance(returned, CoroutineType):
+        import asyncio
+
+        asyncio.run(returned)
+    elif isinstance(returned, GeneratorType | AsyncGeneratorType):
+        raise UsageError(
+            f"{returned.__name__} has a `yield`, so it never ran; "
+            "yield tasks from a function of their own, and give that to server.add_task_generator"
+        )
 
 
 def _run(file: str) -> ModuleType:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pyqs.errors import UsageError
+from pyqs.errors import UsageError, kind_of
 from pyqs.packing.packer import Packer
 from pyqs.task import WAIT, Hook, NamedTask, Task
 from pyqs.wire.link import Link
@@ -74,7 +74,7 @@ class Queue:
     def add_generator(self, tasks: Iterable[Any]) -> None:
         if not isinstance(tasks, Iterable):
             hint = "; call it, as in add_task_generator(tasks())" if callable(tasks) else ""
-            raise UsageError(f"a task generator must be iterable, and a {type(tasks).__name__} is not{hint}")
+            raise UsageError(f"a task generator must be iterable, and {kind_of(tasks)} is not{hint}")
         self.generators.append(Generator(iter(tasks)))
 
     def draw(self) -> bool:
@@ -121,7 +121,7 @@ class Queue:
             self._link.add("submit", (number, 1, SINGLE, data, cargo.refs, task.terms, task.note, key), cargo)
             self._submitted = number
         elif not isinstance(task, NamedTask):
-            raise UsageError(f"only a pyqs.Task can be queued, not a {type(task).__name__}; wrap it in one")
+            raise UsageError(f"only a pyqs.Task can be queued, not {kind_of(task)}; wrap it in one")
         elif self.send_named:
             self.send_named(number, task)
         else:

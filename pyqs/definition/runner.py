@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from pyqs.client.console import Console, LogLevelWatch
-from pyqs.definition.loading import Main, run_users_code
+from pyqs.definition.loading import Main, run_users_code, see_through
 from pyqs.definition.queue import Demand, FollowUp
 from pyqs.definition.server import Server
 from pyqs.errors import Error, Refused
@@ -50,7 +51,7 @@ class Runner:
         self._failed: dict[int, tuple[FollowUp, Failure | None]] = {}  # with the failure, if nothing handled it
         self._shown: set[str] = set()
         self._fired_at = {"empty_queue": -1, "task_assigned": -1, "finish": -1}
-        self._stopping = False
+        self._stopping = self._was_terminated = False
         self.link.on_notice = lambda notice, blobs: self._inbox.put((notice, blobs))
         self.link.routes["demand"] = self._on_demand
         self.link.tell("own", "the definition", True, None)
@@ -86,6 +87,11 @@ class Runner:
             self.status = 1
         self._stopping = True
         self.post(lambda: None)
+
+    def terminate(self) -> None:
+        """For SIGTERM. Whoever waits for this process must not take half a run for a whole one."""
+        self._was_terminated = True
+        self.stop()
 
     def conclude(self, number: int, result: Any, error: BaseException | None, failure: Failure | None = None) -> None:
         """Run the hook of a task that has ended."""
@@ -203,7 +209,7 @@ class Runner:
     def _draw(self) -> bool:
         try:
             return bool(self._queue.generators) and self._queue.draw()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self._users_error("a task generator", error) from None
 
     def _fire_events(self) -> bool:
@@ -226,13 +232,20 @@ class Runner:
 
     def _call(self, hook: Callable[..., object], *args: Any) -> None:
         try:
-            hook(self.server, *args)
-        except Exception as error:
+            if (returned := hook(self.server, *args)) is not None:
+                see_through(returned)
+        except (Exception, SystemExit) as error:
             raise self._users_error(f"the hook {getattr(hook, '__name__', hook)}", error) from None
 
-    def _users_error(self, where: str, error: Exception) -> _HookFailed:
-        log.error("%s failed on the server, which ends the run:\n%s", where, failures.user_traceback(error))
-        self.status = 1
+    def _users_error(self, where: str, error: BaseException) -> _HookFailed:
+        if not isinstance(error, SystemExit):
+            log.error("%s failed on the server, which ends the run:\n%s", where, failures.user_traceback(error))
+            self.status = 1
+        elif error.code:
+            log.error("%s called sys.exit(%r), which ends the run", where, error.code)
+            self.status = error.code if isinstance(error.code, int) else 1
+        else:
+            self.finished = True  # as with `server.exit()`
         self.server.exit()
         return _HookFailed()
 
@@ -248,4 +261,7 @@ class Runner:
                 f"{self._queue.added:,}",
                 "\n".join(lines),
             )
+        if self._was_terminated and not (self.finished or self.serve):
+            log.error("stopped before the run had finished")
+            return 128 + signal.SIGTERM
         return 1 if unhandled else self.status

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from pyqs.definition.events import EventHooks
 from pyqs.definition.queue import Queue
-from pyqs.errors import UsageError
+from pyqs.errors import UsageError, kind_of
 from pyqs.packing.packer import Packer
-from pyqs.task import Task
+from pyqs.task import DEFAULT_TERMS, Task
 from pyqs.wire.link import Link
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Server:
         self.hooks = EventHooks()
         self.is_exiting = False
         self.add_handler: Callable[[str, Handler], object] | None = None  # set by the gateways
+        self.on_initialization_task: Callable[[Task, str], object] | None = None  # set by the journal
 
     def add_task_generator(self, tasks: Iterable[object]) -> None:
         """Draw tasks as nodes need them. `yield pyqs.WAIT` pauses until all that it yielded are done."""
@@ -70,6 +71,13 @@ class Server:
     def _add_chores(self, kind: str, tasks: tuple[Task, ...]) -> None:
         for task in tasks:
             if not isinstance(task, Task):
-                raise UsageError(f"expected a pyqs.Task, not a {type(task).__name__}; wrap it in one")
+                raise UsageError(f"expected a pyqs.Task, not {kind_of(task)}; wrap it in one")
+            if task.hook or task.on_error or task.terms != DEFAULT_TERMS:
+                raise UsageError(
+                    "an initialization or finalization task runs once in every worker, "
+                    "and takes no option but args, kwargs and note"
+                )
             data, cargo, _ = self._packer.pack_call(task.function, task.args, task.kwargs)
             self._link.tell("add_chores", kind, [(data, cargo.refs)], cargo=cargo)
+            if kind == "initialize" and self.on_initialization_task:
+                self.on_initialization_task(task, cargo.refs[0])

@@ -4,8 +4,10 @@ import contextlib
 import os
 import shutil
 import stat
+from typing import TYPE_CHECKING
 
-from pyqs.files.trees import Part
+if TYPE_CHECKING:  # every node imports this module as it starts
+    from pyqs.files.trees import Part
 
 
 class Disk:
@@ -24,7 +26,7 @@ class Disk:
         """Fails if there is one, so that only one of several who try can succeed."""
         os.mkdir(path)
 
-    def write(self, folder: str, part: Part) -> None:
+    def write(self, folder: str, part: "Part") -> None:
         """Parts may come in any order, and more than once."""
         path, mode, offset, data = part
         path = os.path.join(folder, path)

@@ -12,7 +12,7 @@ from typing import Any
 from pyqs import config
 from pyqs.definition.runner import Runner
 from pyqs.definition.server import Handler
-from pyqs.errors import UsageError
+from pyqs.errors import UsageError, kind_of
 from pyqs.gateways.beanstalk import broker as beanstalk
 from pyqs.gateways.beanstalk.codec import TUBE_NAME
 from pyqs.gateways.beanstalk.session import BeanstalkSession
@@ -92,7 +92,7 @@ class Service:
     def _add_handler(self, name: str, function: Handler) -> None:
         label = _label(name)
         if not callable(function):
-            raise UsageError(f"a handler must be a function of the job's bytes, not a {type(function).__name__}")
+            raise UsageError(f"a handler must be a function of the job's bytes, not {kind_of(function)}")
         brokers = [each for each in self._brokers if each is not self._tubes or TUBE_NAME.fullmatch(label)]
         if not brokers:
             raise UsageError(f"{name!r} cannot name a tube: use up to 200 letters, digits and -+/;.$_()")

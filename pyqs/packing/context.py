@@ -27,9 +27,9 @@ from typing import Any, NamedTuple
 
 from cloudpickle import cloudpickle
 
-from pyqs.errors import Error, NotPicklable
+from pyqs.errors import Error, NotPicklable, kind_of
 from pyqs.packing.pickler import ATOMS, Name, Pickler
-from pyqs.packing.scripts import fill_class, fill_dispatcher, is_script
+from pyqs.packing.scripts import fill_class, is_script
 from pyqs.packing.user_code import user_code
 from pyqs.packing.worlds import Entry
 from pyqs.wire import blobs
@@ -37,7 +37,6 @@ from pyqs.wire.blobs import Blob, Cargo
 
 _WORLD = os.urandom(8).hex()  # tells this process's modules from another client's of the same name
 _MISSING = object()
-_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _HEADER = ("__file__", "__package__")
 _PYTHONS_OWN = re.compile(r"__\w+__|_+\d*")  # a prompt rebinds `_` to whatever it has shown
 _UNCHANGING = (
@@ -135,7 +134,7 @@ class Context:
             raise
         except Exception as error:
             raise NotPicklable(
-                f"the task uses the global {names[0][1]!r}, a {type(values[0]).__name__}, which cannot be "
+                f"the task uses the global {names[0][1]!r}, {kind_of(values[0])}, which cannot be "
                 f"pickled ({error}); make it inside the task or in an initializer"
             ) from None
         return _Pickled(names, data, pickler.holds, pickler.passed_over, pickler.names, pickler.cargo)
@@ -235,11 +234,6 @@ class _GlobalPickler(Pickler):
         self.holds.append(owner.name)
         return owner.name
 
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is functools.cached_property:  # it holds a lock, before Python 3.12
-            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
-        return super().reducer_override(obj)
-
     def has_name(self, obj: Any) -> bool:
         if not super().has_name(obj):
             return False
@@ -247,9 +241,6 @@ class _GlobalPickler(Pickler):
         return not is_script(home) or self.persistent_id(getattr(home, obj.__qualname__.partition(".")[0])) is not None
 
     def by_value(self, obj: Any) -> Any:
-        if type(obj) is FunctionType and obj.__code__ is _DISPATCHER:  # its cache holds weak references
-            registry = dict(vars(obj)["registry"])
-            return functools.singledispatch, (registry[object],), registry, None, None, fill_dispatcher
         reduced = super().by_value(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and reduced[-1] is fill_class:
             reduced[2][0].pop("__slotnames__", None)  # pickling an instance adds it, which is no change to send

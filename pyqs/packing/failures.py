@@ -8,7 +8,7 @@ import traceback
 from concurrent.futures import CancelledError
 from typing import Any
 
-from pyqs.errors import RemoteError, TaskTimeout, WorkerCrashed
+from pyqs.errors import RemoteError, TaskTimeout, WorkerCrashed, kind_of
 from pyqs.packing import parcel
 from pyqs.packing.pickler import Pickler
 from pyqs.wire.messages import Failure
@@ -59,7 +59,7 @@ def pack(error: BaseException, pickler: Pickler, host: str, *, loading: bool = F
 
 
 def unpicklable_result(value: object, problem: BaseException) -> RemoteError:
-    return RemoteError(f"the task's result, a {type(value).__name__}, could not be pickled: {_summary(problem)}")
+    return RemoteError(f"the task's result, {kind_of(value)}, could not be pickled: {_summary(problem)}")
 
 
 def unloadable_result(problem: BaseException) -> RemoteError:

@@ -24,6 +24,7 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _NO_MEMO: dict[int, Any] = {}
 _CACHED = type(functools.cache(len))
+_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _NAMED = frozenset({FunctionType, _CACHED, typing.NewType})
 
 
@@ -80,6 +81,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return scripts.make_cached, (obj.__wrapped__, *obj.cache_parameters().values())
         if type(obj) is typing.NewType:
             return typing.NewType, (obj.__name__, obj.__supertype__)
+        if type(obj) is FunctionType and obj.__code__ is _DISPATCHER:  # its cache holds weak references
+            registry = dict(vars(obj)["registry"])
+            return functools.singledispatch, (registry[object],), registry, None, None, scripts.fill_dispatcher
         if type(obj) is FunctionType:
             return self._reduce_function(obj)
         in_script = scripts.is_script(sys.modules.get(obj.__module__))
@@ -114,19 +118,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return scripts.find, ("__main__", name)
         return NotImplemented
 
-    def _reduce_special(self, obj: BaseException | ModuleType | Future[Any]) -> Any:
+    def _reduce_special(self, obj: Any) -> Any:
         if isinstance(obj, BaseException):
             return exceptions.reduce(obj)
         if isinstance(obj, ModuleType):
             self.names.append((obj.__name__, ""))
             return NotImplemented
-        return self.reduce_future(obj)
+        if isinstance(obj, functools.cached_property):  # it holds a lock, before Python 3.12
+            return type(obj), (obj.func,), {"attrname": obj.attrname}
+        return self.reduce_future(obj) if isinstance(obj, Future) else scripts.reduce_type_variable(obj)
 
     def reduce_future(self, future: Future[Any]) -> Any:
         return NotImplemented
 
 
-_SPECIAL = (BaseException, ModuleType, Future)
+_SPECIAL = (BaseException, ModuleType, Future, functools.cached_property, *scripts.TYPE_VARIABLES)
 
 
 def _nested(found: object, qualname: str) -> object:

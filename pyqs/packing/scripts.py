@@ -6,6 +6,7 @@ The functions here are what such pickles call when they are loaded.
 """
 
 import sys
+import typing
 from collections.abc import Callable
 from functools import lru_cache, reduce
 from types import CodeType, FunctionType, ModuleType
@@ -16,6 +17,10 @@ from cloudpickle import cloudpickle
 
 own_classes: WeakSet[type] = WeakSet()
 """Classes that this process defined and has sent away by value."""
+
+TYPE_VARIABLES: tuple[type, ...] = (typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple)
+if sys.version_info >= (3, 12):
+    TYPE_VARIABLES += (typing.TypeAliasType,)
 
 
 def is_script(module: ModuleType | None) -> bool:
@@ -33,6 +38,18 @@ def script_of(function: FunctionType) -> str | None:
     name = function.__globals__.get("__name__", "")
     module = sys.modules.get(name)
     return name if is_script(module) and vars(module) is function.__globals__ else None
+
+
+def reduce_type_variable(variable: Any) -> Any:
+    """These pickle by name, and a script's would not be found under it."""
+    if not is_script(sys.modules.get(variable.__module__)):
+        return NotImplemented
+    if isinstance(variable, typing.TypeVar):
+        return cloudpickle._make_typevar, cloudpickle._decompose_typevar(variable)
+    if not hasattr(variable, "__value__"):
+        return type(variable), (variable.__name__,)
+    is_recursive = variable.__name__ in repr(variable.__value__)
+    return type(variable), (variable.__name__, repr(variable.__value__) if is_recursive else variable.__value__)
 
 
 def find(module: str, qualname: str, class_id: str | None = None) -> Any:

@@ -55,7 +55,7 @@ class Hub:
         self.nodes = NodeDesk(self.loop, self.methods, self.dispatcher, self.welcome)
         self.workers = WorkerDesk(self.loop, self.methods, self.dispatcher, self.nodes, self.welcome)
         self.owners = OwnerDesk(self.loop, self.methods, self.dispatcher, self.nodes, self.workers)
-        self.tuples = TupleDesk(self.loop, self.methods, self.space)
+        self.tuples = TupleDesk(self.loop, self.methods, self.space, self.owners.is_doomed)
         FreightDesk(self.methods)
 
         self._streams: set[Stream] = set()
@@ -126,7 +126,6 @@ class Hub:
                 action(ended)
             self.owners.deliver(ended)
         if dispatcher.orders:
-            self.owners.cut_off_cancelled()
             self.nodes.send_orders()
             self.workers.wake_for_chores()
         self.workers.answer()
@@ -171,7 +170,7 @@ class Hub:
 
     def _close(self) -> None:
         self._after_turn()
-        self.loop.after_turn.clear()  # what is unfinished now has no outcome, and is not to be given one
+        self.loop.after_turn.remove(self._after_turn)  # what is unfinished now is not to be given an outcome
         for action in self.on_close:
             action()
         self.dispatcher.ledger.lanes.clear()

@@ -153,11 +153,10 @@ class OwnerDesk:
         if seat and seat.session.is_remote:
             seat.session.send("warning", text)
 
-    def cut_off_cancelled(self) -> None:
-        """A cancelled task lives until its supervisor has heard. Meanwhile it must take no tuple to its grave."""
-        for seat in list(self._seats.values()):
-            if seat.worker and seat.worker.claim and not seat.worker.held:
-                seat.session.end("its task was cancelled")
+    def is_doomed(self, call: Call) -> bool:
+        """Whether the caller is a cancelled task, which lives on until its supervisor has heard."""
+        worker = call.session.user.worker if call.session and isinstance(call.session.user, _Seat) else None
+        return bool(worker and worker.claim and not worker.held)
 
     def end_all(self) -> None:
         for seat in list(self._seats.values()):

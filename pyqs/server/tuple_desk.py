@@ -1,6 +1,6 @@
 """The calls behind users' tuple space operations. A taken tuple is on lease until its taker confirms."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,8 +33,9 @@ class _Account:
 
 
 class TupleDesk:
-    def __init__(self, loop: Loop, methods: Methods, space: Space) -> None:
+    def __init__(self, loop: Loop, methods: Methods, space: Space, is_doomed: Callable[[Call], bool]) -> None:
         self._loop = loop
+        self._is_doomed = is_doomed  # such a caller would take its tuple to the grave
         self.bag = Bag(space, lambda entry: self._announce("delete", entry))
         self._interests: dict[Hashable, dict[_Interest, None]] = {}
         self._accounts: dict[Session, _Account] = {}
@@ -51,7 +52,7 @@ class TupleDesk:
         self._arrivals += 1
         interest = _Interest(kind, pattern, call, ticket, self._arrivals)
         waits = kind in ("take", "read")
-        if waits and (entry := next(self.bag.find(pattern), None)):
+        if waits and not self._is_doomed(call) and (entry := next(self.bag.find(pattern), None)):
             self._hand_over(interest, entry)
             return LATER
         self._account(call).interests[ticket] = interest
@@ -84,7 +85,7 @@ class TupleDesk:
 
     def _offer(self, entry: TupleEntry) -> None:
         """Every waiting reader sees a tuple, and then the taker that has waited longest gets it."""
-        takers = self._interested(entry, "take")
+        takers = [each for each in self._interested(entry, "take") if not self._is_doomed(each.call)]
         for interest in self._interested(entry, "read") + takers[:1]:
             self._forget(self._account(interest.call), interest)
             self._hand_over(interest, entry)

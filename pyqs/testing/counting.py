@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pyqs.definition.loading import run_users_code
 from pyqs.definition.queue import Generator
 from pyqs.definition.runner import Runner
-from pyqs.errors import UsageError
+from pyqs.errors import UsageError, kind_of
 from pyqs.task import WAIT, NamedTask, Task
 
 log = logging.getLogger("pyqs")
@@ -77,7 +77,7 @@ def _drain(generator: Generator, count: Count, limit: float) -> None:
                 return
             continue
         if not isinstance(task, Task | NamedTask):
-            raise UsageError(f"{seen.name} yielded a {type(task).__name__}, not a pyqs.Task; wrap it in one")
+            raise UsageError(f"{seen.name} yielded {kind_of(task)}, not a pyqs.Task; wrap it in one")
         if seen.tasks >= room:
             return
         seen.tasks += 1

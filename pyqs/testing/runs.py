@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from pyqs.definition.loading import Definition, Main, load
 from pyqs.definition.runner import Runner
-from pyqs.errors import Error, UsageError
+from pyqs.errors import Error, UsageError, kind_of
 from pyqs.files.desk import FileDesk
 from pyqs.packing import failures, parcel
 from pyqs.server.hub import Hub
@@ -58,7 +58,7 @@ def count_tasks(definition: Source, args: Sequence[object] = (), *, limit: int |
 def run_task(task: Task, *, file_directory: StrPath | None = None) -> Any:
     """One task's result, or its exception, after the pickling of both ways. Its hooks are not called."""
     if not isinstance(task, Task):
-        raise UsageError(f"expected a pyqs.Task, not a {type(task).__name__}; wrap it in one")
+        raise UsageError(f"expected a pyqs.Task, not {kind_of(task)}; wrap it in one")
     bare = copy.copy(task)
     bare.hook, bare.on_error = None, lambda server, error: None
     report = run_definition(lambda server, args: server.queue.add(bare), file_directory=file_directory)

@@ -118,6 +118,13 @@ def test_alike_failures_read_as_one_and_the_rest_finish(run):
         ("server.add_hook('finished', print)", 2, "'finished' is not an event"),
         ("server.add_hook('finish', lambda: 0)", 2, "a function of (server)"),
         ("server.queue.add(Task(abs, args=[(n for n in [])]))", 2, "argument 1, of type generator"),
+        ("server.queue.add(Task(dict, args={'a': 1}))", 2, "write kwargs="),
+        ("server.queue.add(7)", 2, "not an int"),
+        ("yield Task(list)", 2, "main has a `yield`"),
+        ("server.queue.add(Task(list, hook=lambda s, r: (yield)))", 1, "has a `yield`"),
+        ("server.set_initialization_task(Task(list, group='gpu'))", 2, "takes no option but"),
+        ("server.queue.add(Task(list, hook=lambda s, r: exit(3)))", 3, "called sys.exit(3)"),
+        ("server.add_task_generator(exit('no input') for _ in [1])", 1, "no input"),
         ("server.queue.add(Task(3, 'calc'))", 2, "has no method 'calc'"),
     ],
 )
@@ -125,6 +132,25 @@ def test_mistakes_end_the_run_with_one_message(run, body, status, words):
     server = run(body)
     assert server.status == status and server.stderr.count(words) == 1, server.stderr
     assert "/pyqs/" not in server.stderr
+
+
+def test_sys_exit_in_a_hook_finalizes_and_hides_no_failure(run, tmp_path):
+    body = """
+        server.set_finalization_task(Task(os.mkdir, args=["finalized"]))
+        server.queue.add(Task(abs))
+        server.queue.add(Task(list, hook=lambda server, result: exit()))
+    """
+    assert run(body, workers=1).status == 1 and (tmp_path / "finalized").exists()
+
+
+def test_async_hooks_and_generic_functions_work(run):
+    top = """
+        from typing import Callable, ParamSpec, TypeVar
+        P, T = ParamSpec("P"), TypeVar("T", bound=int)
+        def apply(function: Callable[P, T], *args: P.args) -> T: return function(*args)
+        async def tell(server, result): print(result)
+    """
+    assert run("server.queue.add(Task(apply, args=[abs, -2], hook=tell))", top).succeed() == "2\n"
 
 
 def test_a_slow_hook_does_not_stall_the_nodes(run):
