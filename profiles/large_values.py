@@ -166,9 +166,11 @@ def main():
         return
     columns = {}
     for name in ["pyqs", *options.peers]:
+        # Dask looks at every item of a list, and would take minutes.
+        kinds = [kind for kind in options.kinds if (name, kind) != ("dask", "list of floats")]
         with POOLS[name]() as pool:
-            columns[name] = measure(pool, options.rounds, options.kinds)
-    rows = [[case, *(column[case] for column in columns.values())] for case in columns["pyqs"]]
+            columns[name] = measure(pool, options.rounds, kinds)
+    rows = [[case, *(column.get(case, "") for column in columns.values())] for case in columns["pyqs"]]
     print(table(["milliseconds", *columns], rows))
 
 

@@ -15,7 +15,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 from tests.testbed.network import Line
 from tests.testbed.sshd import Sshd, make_bare_python
 
-ROUNDS, EMPTY_TASKS, NAPS = (1, 50_000, 300) if "--quick" in sys.argv else (5, 300_000, 1000)
+ROUNDS, EMPTY_TASKS, NAPS = (1, 50_000, 300) if "--quick" in sys.argv else (3, 100_000, 1000)
 WORKERS, NAP, DELAY = 2, 0.01, 0.02
 
 

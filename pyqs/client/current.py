@@ -113,9 +113,8 @@ class _Watchers(list[Any]):
 
 
 class _ChildFuture(TaskFuture[Any]):
-    def __init__(self, client: Client, number: int) -> None:
-        super().__init__(client, number)
-        self._waiters = _Watchers(client.waiting)
+    def _new_waiters(self) -> list[Any]:
+        return _Watchers(self._client.waiting)
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         """This is how asyncio and joblib wait."""

@@ -4,6 +4,7 @@ import _thread
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures._base import FINISHED, PENDING
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyqs.packing import failures, parcel
@@ -41,16 +42,37 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
 class TaskFuture(Future[T]):
     """Only the server knows whether the task has begun, so `cancel` and `running` ask it."""
 
-    _is_collecting = False
+    _is_collecting = _is_watched = False
     _offered: Any = None
 
     def __init__(self, client: "Client", number: int) -> None:
         self._condition: Any = _Condition()
         self._state = PENDING
         self._result = self._exception = None
-        self._waiters = []
-        self._done_callbacks: list[Callable[[Future[T]], object]] = []
         self._client, self.number = client, number
+
+    # Few futures need these two lists, and the garbage collector would walk them again and again.
+
+    @cached_property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        self._is_watched = True
+        return self._new_waiters()
+
+    @cached_property
+    def _done_callbacks(self) -> list[Callable[[Future[T]], object]]:
+        self._is_watched = True
+        return []
+
+    def _new_waiters(self) -> list[Any]:
+        return []
+
+    def set_result(self, result: T) -> None:
+        with self._condition:
+            if self._state == PENDING and not self._is_watched:
+                self._result, self._state = result, FINISHED
+                self._condition.notify_all()
+                return
+        super().set_result(result)
 
     def result(self, timeout: float | None = None) -> T:
         if self._state == PENDING:
@@ -60,7 +82,7 @@ class TaskFuture(Future[T]):
                 super().exception(timeout)
         if self._exception is not None:  # the base class takes an exception whose length is 0 for none
             raise self._exception
-        return super().result()
+        return self._result if self._state == FINISHED else super().result()  # type: ignore[return-value]
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._state != PENDING:
@@ -79,7 +101,7 @@ class TaskFuture(Future[T]):
     def offer(self, message: Any) -> bool:
         """Give the outcome to the one thread that waits for it, if there is one. That saves a thread switch."""
         with self._condition:
-            if self._is_collecting and len(self._condition.sleepers) == 1 and not self._done_callbacks:
+            if self._is_collecting and len(self._condition.sleepers) == 1 and not self._is_watched:
                 self._offered = message
                 self._condition.notify_all()
                 return True

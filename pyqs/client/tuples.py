@@ -16,6 +16,7 @@ from pyqs.wire.link import Link
 
 Tuple = tuple[Any, ...]
 
+_LONGEST_FIELD = 64 * 1024 * 1024  # plain fields travel inside one message, and are indexed
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, tuple)
 _EVENTS = ("write", "take", "delete", "all")
 
@@ -129,6 +130,8 @@ def _load(fields: Tuple, data: bytes | None, context: tuple[str, ...]) -> Tuple:
 
 def _plain(value: Any) -> Any:
     """The value itself if it is plain data, its plain equal if it has one (as NumPy's numbers do), or `OPAQUE`."""
+    if type(value) in (str, bytes) and len(value) > _LONGEST_FIELD:
+        raise UsageError(f"a field of {len(value):,} characters or bytes is too long to match on; put it in a list")
     if type(value) in _PLAIN[:-1]:
         return value
     if isinstance(value, tuple):

@@ -19,7 +19,7 @@ from pyqs.errors import Error
 from pyqs.files import lanes, trees
 from pyqs.files.disk import Disk
 from pyqs.files.temporary import Temporary
-from pyqs.wire import freight
+from pyqs.wire import siblings
 
 _CACHE = "file-lists"
 _COPIES_KEPT = 256
@@ -63,7 +63,7 @@ def _find(name: str, cache: str) -> tuple[str, int] | None:
 
 def _make(name: str, list_id: str, cache: str, scope: Scope) -> tuple[str, int]:
     _trim(cache)
-    with freight.turn_on_host(scope.node_scratch, name) as show_progress:
+    with siblings.turn_on_host(scope.node_scratch, name) as show_progress:
         draft = _borrow(name, scope) or _fetch(list_id, scope, show_progress)
         folder = os.path.join(cache, f"{name}-{os.urandom(4).hex()}-{_state(draft)}")
         lock = _lock(draft, fcntl.LOCK_SH)
@@ -72,7 +72,7 @@ def _make(name: str, list_id: str, cache: str, scope: Scope) -> tuple[str, int]:
 
 
 def _borrow(name: str, scope: Scope) -> str | None:
-    for node in freight.other_nodes(scope.node_scratch):
+    for node in siblings.other_nodes(scope.node_scratch):
         if found := _find(name, os.path.join(node, _CACHE)):
             with contextlib.suppress(OSError, Error), contextlib.ExitStack() as stack:  # that node may end meanwhile
                 stack.callback(os.close, found[1])

@@ -19,7 +19,7 @@ from pyqs.wire.stream import Stream
 WINDOW = 1024 * 1024
 SILENCE = 8  # seconds without a byte, after which the link counts as dropped
 
-_PIECE = 64 * 1024
+_PIECE = 256 * 1024
 _HEADER = struct.Struct("!BiI")  # kind, connection, size of the body
 _OPEN, _DATA, _CREDIT, _CLOSE, _NOTE, _PULSE = range(6)
 

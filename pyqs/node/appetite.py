@@ -1,6 +1,7 @@
 """How many tasks a worker asks for, judged from those that it has just run."""
 
 import math
+import time
 
 BATCH_SECONDS = 0.015
 _SLOW_LINK = 0.002
@@ -13,9 +14,25 @@ class Appetite:
         self._per_task = math.inf
         self._round_trip = 0.0
         self._limit = 1
+        self._clock: tuple[float, float | None] = 0.0, None  # seconds of work before, and since when it works now
+        self._measured = 0.0
 
-    def ran(self, count: int, seconds: float) -> None:
+    def start_work(self) -> None:
+        self._clock = self._worked(), time.monotonic()
+
+    def stop_work(self) -> None:
+        """A wait for tasks must not pass for their length, or a hungry worker would ask for ever fewer."""
+        self._clock = self._worked(), None
+
+    @property
+    def is_working(self) -> bool:
+        return self._clock[1] is not None
+
+    def ran(self, count: int) -> None:
+        """This many tasks have ended since the last call."""
+        seconds = self._worked() - self._measured
         if count:
+            self._measured += seconds
             self._per_task = max(seconds / count, 1e-8)
             self._limit = min(max(self._limit, _GROWTH * count), _MOST)
         else:
@@ -42,3 +59,7 @@ class Appetite:
     def seconds_to_start(self, unstarted: int) -> float:
         """After this long, tasks that are still in hand are behind a slow one and had better go elsewhere."""
         return BATCH_SECONDS + 2 * unstarted * min(self._per_task, BATCH_SECONDS + 20 * self._round_trip)
+
+    def _worked(self) -> float:
+        before, since = self._clock
+        return before if since is None else before + time.monotonic() - since

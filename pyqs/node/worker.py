@@ -31,6 +31,7 @@ from pyqs.packing.failures import user_traceback
 from pyqs.packing.worlds import Worlds
 from pyqs.wire import freight
 from pyqs.wire.address import Address
+from pyqs.wire.blob_cache import BlobCache
 from pyqs.wire.blobs import Blob
 from pyqs.wire.channel import Channel
 from pyqs.wire.messages import Assignment, Chore, Outcome, Setting
@@ -106,7 +107,7 @@ class Worker:
         # The supervisor decides when to give up, and then ends this process.
         self._line = Redialler(address, settings.key, math.inf, may_spin=True, greet=self._attach)
         side_line = Redialler(address, settings.key, math.inf)
-        worlds = Worlds(freight.BlobCache(side_line.call, scratch).fetch)
+        worlds = Worlds(BlobCache(side_line.call, scratch).fetch)
         self._scope = Scope(
             host=settings.host or "",
             worker=(settings.id, number),
@@ -129,7 +130,7 @@ class Worker:
         self._keys: dict[int, bytes] = {}
         self._exchanging = threading.Lock()
         self._busy = threading.Event()
-        self._exchanged_at = self._measured_at = time.monotonic()
+        self._exchanged_at = time.monotonic()
         self._initialized = 0
         self._server_changed = self._journal_is_the_same = False
 
@@ -155,6 +156,7 @@ class Worker:
     def _calculate(self) -> bool:
         """Run what is in hand. False if this process cannot."""
         calculate = self._calculator.calculate
+        self._appetite.start_work()
         while self._in_hand:
             position, tasks, setting = self._in_hand.popleft()
             if setting != self._setting:
@@ -167,6 +169,7 @@ class Worker:
             for task in tasks:
                 calculate(task, position)
                 position += task[1]
+        self._appetite.stop_work()
         return True
 
     def _begin(self, phase: int) -> None:
@@ -209,9 +212,7 @@ class Worker:
         cells, appetite = self._cells, self._appetite
         outcomes, blobs, floor = self._calculator.collect()
         started = time.monotonic()
-        count = sum([outcome[1] for outcome in outcomes])
-        if count or not idle:
-            appetite.ran(count, started - self._measured_at)
+        appetite.ran(sum([outcome[1] for outcome in outcomes]))
         want = appetite.when_idle() if idle else appetite.when_busy(self._unstarted())
         try:
             kind, contents, parked = self._line.attempt(partial(self._send, outcomes, blobs, floor, want, idle))
@@ -219,9 +220,7 @@ class Worker:
             print(f"pyqs: a worker cannot go on: {error}", file=sys.stderr, flush=True)
             os._exit(1)
         now = self._exchanged_at = time.monotonic()
-        if count or idle:
-            self._measured_at = now if idle else started
-        if idle and not blobs:  # only then is the time the link's alone
+        if not (blobs or appetite.is_working):  # only then is the time the link's alone
             appetite.waited(now - started - parked)
         cells[at.REPORTED] = floor
         if idle:

@@ -16,7 +16,7 @@ from pyqs.server.worker_desk import WorkerDesk
 from pyqs.space.space import Space
 from pyqs.wire.address import Address
 from pyqs.wire.endpoint import Connection, Methods
-from pyqs.wire.freight import FreightDesk
+from pyqs.wire.freight_desk import FreightDesk
 from pyqs.wire.link import LocalLink
 from pyqs.wire.loop import Loop, Timer
 from pyqs.wire.session import Sessions

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
@@ -15,6 +16,7 @@ from pyqs.wire.session import Notice, Request, Session
 
 _MERGED = -1
 _ITEMS_PER_BATCH = 4096
+_ITEMS_PER_BREATH = 384
 
 
 class Link:
@@ -42,6 +44,8 @@ class Link:
         self._outgoing.append((_MERGED, method, item, cargo))
         if not self._sender_is_awake:
             self._rouse()
+        elif not len(self._outgoing) % _ITEMS_PER_BREATH:
+            time.sleep(0)  # or the sender waits 5 ms for the GIL after each of its system calls, and tasks pile up
 
     def ask(self, method: str, *args: Any, cargo: Cargo = NO_CARGO) -> Any:
         return self.question(method, *args, cargo=cargo).result()[0]

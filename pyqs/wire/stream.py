@@ -19,6 +19,7 @@ log = logging.getLogger("pyqs")
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _HANDSHAKE_SECONDS = 30
+_TLS_RECORD = 16 * 1024
 _TLS_ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])  # an alert record, so that the peer can say why
 
 
@@ -101,16 +102,26 @@ class Stream:
                 else:
                     self.receiver.drained()
         if events & READ and self.is_open and self._reading:
+            self._read()
+
+    def _read(self) -> None:
+        scratch = self.loop.scratch
+        try:
+            size = last = self.sock.recv_into(scratch)
+        except _WOULD_BLOCK:
+            return
+        except OSError:
+            self.close()
+            return
+        # TLS gives one record a call. An error or the end that this meets is met again in the next turn.
+        while last == _TLS_RECORD and size + _TLS_RECORD <= len(scratch):
             try:
-                size = self.sock.recv_into(self.loop.scratch)
-            except _WOULD_BLOCK:
-                return
+                size += (last := self.sock.recv_into(scratch[size:]))
             except OSError:
-                self.close()
-                return
-            if not size:
-                self.set_reading(False)
-            self.receiver.received(bytes(self.loop.scratch[:size]))
+                break
+        if not size:
+            self.set_reading(False)
+        self.receiver.received(bytes(scratch[:size]))
 
 
 class Listener:

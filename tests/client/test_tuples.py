@@ -32,6 +32,14 @@ def test_a_pattern_that_can_match_nothing_is_refused(cluster):
         cluster.space.read_all(("k", [1]))
 
 
+def test_a_very_long_field_must_be_wrapped(cluster):
+    long = bytes(65 * 1024 * 1024)
+    with pytest.raises(pyqs.Error, match="put it in a list"):
+        cluster.space.write(("k", long))
+    cluster.space.write(("k", [long]))
+    assert cluster.space.take(("k", None)) == ("k", [long])
+
+
 def test_take_removes_the_oldest_and_read_leaves_it(cluster):
     space = cluster.space
     for number in 1, 2:

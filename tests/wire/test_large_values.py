@@ -228,7 +228,7 @@ def test_a_node_does_not_wait_for_one_that_has_stalled(join, relay, cluster, sta
     stalled = far.submit(len, value)
     wait_until(lambda: relay.down > 2 * MB)
     with contextlib.closing(Relay(cluster.uri, Address.parse(relay.uri).path + "2")) as other:
-        impatient = "from pyqs.wire import freight; freight._STALLED_SECONDS = 0.5; "
+        impatient = "from pyqs.wire import siblings; siblings._STALLED_SECONDS = 0.5; "
         environment = {**os.environ, "TMPDIR": str(tmp_path)}
         start("python", "-c", impatient + NODE, other.uri, "-P", 1, "--group", "other", env=environment)
         assert cluster.options(group="other").submit(len, value).result(30) == 16 * MB
