@@ -32,7 +32,7 @@ log = logging.getLogger("pyqs")
 _SHUT_DOWN = "cannot schedule new futures after shutdown"
 _Message = tuple[Notice, tuple[Blob, ...]]
 
-KeyMaker = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any] | None, str], bytes | None]
+MakeKey = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any] | None, str], bytes | None]
 """Gives the key under which a journal knows a call in a context."""
 
 
@@ -70,7 +70,7 @@ class Client:
         inside: tuple[str, int] | None = None,
     ) -> None:
         self.link, self.packer = link, packer or Packer()
-        self.make_key: KeyMaker | None = None
+        self.make_key: MakeKey | None = None
         self.on_close: Callable[[bool], object] = lambda in_order: link.close()
         self.pending: dict[int, Recipient] = {}
         self.appetite = 0  # how many tasks the workers ask for at a time; known once something watches
@@ -138,14 +138,14 @@ class Client:
 
     def stop_all(self, spans: list[tuple[int, int]], method: str) -> None:
         """Like `stop`, for (first number, count) pairs, without waiting for the answer."""
-        self.link.tell(method, [span for span in spans if not self._dependencies.drop(span[0])])
+        self.link.tell(method, self._drop_unsent(spans))
 
     def withdraw_all(self) -> None:
         """When this returns, the futures that will never run are cancelled."""
         spans = [(number, getattr(each, "count", 1)) for number, each in self.pending.copy().items()]
         with contextlib.suppress(Error):
-            self.link.ask("withdraw", [span for span in spans if not self._dependencies.drop(span[0])])
-            self.link.ask("count_cpus")  # answered in a later turn than the one that sent the outcomes
+            self.link.ask("withdraw", self._drop_unsent(spans))
+            self.link.catch_up()  # the outcomes are sent at the end of the turn that has answered
         caught_up = threading.Event()
         self.post("set", caught_up)
         while not (self.is_delivering or self._closed.is_set() or caught_up.wait(0.1)):
@@ -164,7 +164,7 @@ class Client:
         future.deliver(*message[0][1][0][1:])
         self.pending.pop(future.number, None)
         if self._awaits_idle:
-            self.post("nothing")
+            self.post("nothing")  # so that the delivery thread looks at `pending` again
 
     def put_back(self, message: _Message) -> None:
         self._inbox.put(message)
@@ -209,6 +209,10 @@ class Client:
     def is_delivering(self) -> bool:
         """Whether the caller is a callback, which must not wait for the thread that it runs on."""
         return threading.current_thread() is self._thread
+
+    def _drop_unsent(self, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Cancel the tasks that still wait here for their inputs. Returns the rest, which the server has."""
+        return [span for span in spans if not self._dependencies.drop(span[0])]
 
     def _disown(self) -> None:
         """A forked child has a copy of the client, but none of its threads."""

@@ -17,7 +17,7 @@ from pyqs.wire.address import Address
 
 if TYPE_CHECKING:  # the rest is imported where it is used: see `pyqs.cluster`
     from pyqs.client.client import Client
-    from pyqs.client.mapping import Mapping
+    from pyqs.client.collector import Collector
     from pyqs.client.tuples import TupleSpace
 
 P = ParamSpec("P")
@@ -51,7 +51,7 @@ class Executor(concurrent.futures.Executor):
         for name, size in ("chunksize", chunksize), ("buffersize", buffersize):
             if size is not None and size < 1:
                 raise ValueError(f"{name} must be at least 1")
-        return self._mapping(fn, iterables, True, progress, return_exceptions).eager(timeout, buffersize)
+        return self._start_map(fn, iterables, True, progress, return_exceptions).eager(timeout, buffersize)
 
     def imap(
         self,
@@ -62,7 +62,7 @@ class Executor(concurrent.futures.Executor):
         return_exceptions: bool = False,
     ) -> Iterator[T]:
         """Like `map`, but it reads only a little ahead, and cancels the rest when the loop is left."""
-        return self._mapping(fn, iterables, ordered, progress, return_exceptions).lazy()
+        return self._start_map(fn, iterables, ordered, progress, return_exceptions).lazy()
 
     def options(self, **options: Any) -> Self:
         """The same cluster, with `priority`, `retries`, `timeout`, `group`, `cpus` or `gpus` for its tasks."""
@@ -120,25 +120,25 @@ class Executor(concurrent.futures.Executor):
     def __reduce__(self) -> Any:
         raise TypeError("inside a task, use pyqs.current().cluster")
 
-    def _mapping(
+    def _start_map(
         self,
         fn: Callable[..., Any],
         inputs: tuple[Iterable[Any], ...],
         ordered: bool,
         progress: bool,
-        keep: bool,
-    ) -> "Mapping":
+        return_exceptions: bool,
+    ) -> "Collector":
+        from pyqs.client.collector import Collector
         from pyqs.client.feeder import Feeder
-        from pyqs.client.mapping import Mapping
         from pyqs.client.progress import MapProgress
 
         self._client.check_open()
         total = min((len(each) for each in inputs if isinstance(each, Sized)), default=None) if progress else None
         bar = MapProgress(getattr(fn, "__name__", "map"), total, self.status) if progress else None
         feeder = Feeder(self._client, self._terms, fn, inputs)
-        mapping = Mapping(feeder, ordered=ordered, return_exceptions=keep, progress=bar)
-        mapping.keep_alive = self
-        return mapping
+        collector = Collector(feeder, ordered=ordered, return_exceptions=return_exceptions, progress=bar)
+        collector.keep_alive = self
+        return collector
 
     def _shut_down_when_forgotten(self) -> None:
         """As with `ProcessPoolExecutor`, what was submitted is finished before the interpreter exits."""

@@ -11,9 +11,9 @@ from pyqs.task import WAIT, Hook, NamedTask, Task
 from pyqs.wire.link import Link
 from pyqs.wire.messages import SINGLE
 
-_SPARE = 30
-_MOST_STUCK = 200_000
-_MOST_UNHOOKED = 1000
+_SPARE = 30  # tasks drawn beyond what the workers ask for
+_MOST_STUCK = 200_000  # tasks that wait for a node that fits them
+_MOST_UNHOOKED = 1000  # tasks that have left the queue, and whose hooks have not run
 _DRAW_SECONDS = 0.02
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any] | None]
@@ -37,9 +37,9 @@ class FollowUp(NamedTuple):
 class Demand(NamedTuple):
     """The server's latest word on our tasks."""
 
-    seen: int = 0
+    seen: int = 0  # the number of the latest that it has
     waiting: int = 0
-    appetite: int = 0
+    appetite: int = 0  # how many the workers ask for at a time, together
     has_idle_cpus: bool = False
 
 

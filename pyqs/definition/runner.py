@@ -5,14 +5,14 @@ import contextlib
 import logging
 import signal
 import time
-from collections import Counter
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
 from pyqs.client.console import Console, LogLevelWatch
+from pyqs.definition.failed import FailedTasks
 from pyqs.definition.loading import Main, run_users_code, see_through
-from pyqs.definition.queue import Demand, FollowUp
+from pyqs.definition.queue import Demand
 from pyqs.definition.server import Server
 from pyqs.errors import Error, Refused
 from pyqs.packing import failures, parcel
@@ -24,13 +24,12 @@ from pyqs.wire.session import Notice
 
 log = logging.getLogger("pyqs")
 
-_SLOW_HOOK = 0.005
-_KINDS_SHOWN = 50
-_HOPE_SECONDS = 3.0
+_SLOW_HOOK_SECONDS = 0.005
+_HOPE_SECONDS = 3.0  # for another node to join, after one has failed its initialization
 
 
-class _HookFailed(Exception):
-    pass
+class _EndedByUsersCode(Exception):
+    """A hook or a generator has raised or called `sys.exit`, and that has been reported."""
 
 
 class Runner:
@@ -48,8 +47,7 @@ class Runner:
         self._queue = self.server.queue
         self._console = Console()
         self._inbox: SimpleQueue[tuple[Notice, tuple[Blob, ...]]] = SimpleQueue()
-        self._failed: dict[int, tuple[FollowUp, Failure | None]] = {}  # with the failure, if nothing handled it
-        self._shown: set[str] = set()
+        self._failed = FailedTasks()
         self._fired_at = {"empty_queue": -1, "task_assigned": -1, "finish": -1}
         self._stopping = self._was_terminated = False
         self.link.on_notice = lambda notice, blobs: self._inbox.put((notice, blobs))
@@ -74,7 +72,7 @@ class Runner:
                 self._take_last_notices()
         finally:
             self.hub.close()
-        return self._summarize()
+        return self._exit_status()
 
     def post(self, action: Callable[[], object]) -> None:
         """Have the main thread call `action`, between hooks. Any thread, or a signal handler, may ask."""
@@ -103,13 +101,9 @@ class Runner:
                 self._call(follow_up.hook, result)
             return
         failure = failure or Failure("raised", type(error).__name__, str(error), "", "the server", f"task {number}")
-        unhandled = not follow_up.on_error and failure.kind != "cancelled"
-        self._failed[number] = follow_up, failure if unhandled else None
+        self._failed.add(number, follow_up, failure)
         if follow_up.on_error:
             self._call(follow_up.on_error, error)
-        elif unhandled and failure.likeness not in self._shown and len(self._shown) < _KINDS_SHOWN:
-            self._shown.add(failure.likeness)
-            log.error("%s", failures.describe(failure))
 
     # Offered to other processes, and so called on the hub's thread
 
@@ -151,12 +145,12 @@ class Runner:
                 if not (busy and self._inbox.empty()):
                     self._heed(self._inbox.get())
             self.finished = server.is_exiting
-        except _HookFailed:
+        except _EndedByUsersCode:
             server.exit()
 
     def _take_last_notices(self) -> None:
-        self.link.ask("count_cpus")  # answered only after all that the nodes said before they left
-        with contextlib.suppress(_HookFailed):
+        self.link.catch_up()  # with all that the nodes said before they left
+        with contextlib.suppress(_EndedByUsersCode):
             while not self._inbox.empty():
                 self._heed(self._inbox.get())
 
@@ -172,7 +166,7 @@ class Runner:
                 for hook in self.server.hooks.due("process_data"):
                     self._call(hook, data)
             case "reopened", number if number in self._failed:
-                self._queue.follow_ups[number] = self._failed.pop(number)[0]._replace(generator=None)
+                self._queue.follow_ups[number] = self._failed.reopen(number)
                 self._fired_at["finish"] = -1
             case "chore_failed", _, _, failure:
                 log.error("%s", failures.describe(Failure(*failure)))
@@ -201,7 +195,7 @@ class Runner:
                 except failures.LOAD_ERRORS as problem:
                     error = failures.unloadable_result(problem)
             self.conclude(number, result, error, failure)
-            if clock() - drawn > _SLOW_HOOK and not (self._stopping or server.is_exiting):
+            if clock() - drawn > _SLOW_HOOK_SECONDS and not (self._stopping or server.is_exiting):
                 self._draw()  # so that slow hooks do not starve the nodes
                 drawn = clock()
         self.hook_seconds += clock() - started
@@ -237,7 +231,7 @@ class Runner:
         except (Exception, SystemExit) as error:
             raise self._users_error(f"the hook {getattr(hook, '__name__', hook)}", error) from None
 
-    def _users_error(self, where: str, error: BaseException) -> _HookFailed:
+    def _users_error(self, where: str, error: BaseException) -> _EndedByUsersCode:
         if not isinstance(error, SystemExit):
             log.error("%s failed on the server, which ends the run:\n%s", where, failures.user_traceback(error))
             self.status = 1
@@ -247,21 +241,13 @@ class Runner:
         else:
             self.finished = True  # as with `server.exit()`
         self.server.exit()
-        return _HookFailed()
+        return _EndedByUsersCode()
 
-    def _summarize(self) -> int:
-        unhandled = [failure for _, failure in self._failed.values() if failure]
-        first_of_kind = {failure.likeness: failure for failure in reversed(unhandled)}
-        if unhandled:
-            kinds = Counter(failure.likeness for failure in unhandled).most_common(_KINDS_SHOWN)
-            lines = [f"{n:>7,} like {first_of_kind[kind].task}: {first_of_kind[kind].headline}" for kind, n in kinds]
-            log.error(
-                "%s of %s tasks failed:\n%s",
-                f"{len(unhandled):,}",
-                f"{self._queue.added:,}",
-                "\n".join(lines),
-            )
+    def _exit_status(self) -> int:
+        """Says why, where that has not been said yet."""
+        if summary := self._failed.summary(self._queue.added):
+            log.error("%s", summary)
         if self._was_terminated and not (self.finished or self.serve):
             log.error("stopped before the run had finished")
             return 128 + signal.SIGTERM
-        return 1 if unhandled else self.status
+        return 1 if summary else self.status

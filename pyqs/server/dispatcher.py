@@ -13,7 +13,7 @@ from pyqs.wire.messages import Failure, Outcome
 
 CRASH_RETRIES = 2
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 30.0
-_STRIKES = 3
+_STRIKES = 3  # failures in a row, of tasks that succeed elsewhere, before a node is set aside
 _EVENTS_KEPT = 20
 _CANCELLED = Failure("cancelled", "CancelledError", "was cancelled")
 
@@ -25,8 +25,8 @@ class Dispatcher:
         self.nodes = self.scheduler.nodes
         self.on_hold = False  # no task is handed out
         self.appetite = 0  # how many tasks the workers last asked for, together
-        self.orders: list[tuple[NodeRecord, Order]] = []  # for the shell to send
-        self.warnings: list[str] = []  # for the shell to show
+        self.orders: list[tuple[NodeRecord, Order]] = []  # for the hub to send
+        self.warnings: list[str] = []  # for the hub to show
         self._stirred: dict[NodeRecord, None] = {}  # nodes whose idle workers may now get something
 
     @property
@@ -54,7 +54,7 @@ class Dispatcher:
     def worker_lost(self, worker: WorkerRecord, what: str, now: float) -> None:
         """Its tasks go back, at no cost in retries."""
         for entry in list(worker.held.values()):
-            self.ledger.release(entry, _after(entry, now, worker.node, what))
+            self.ledger.release(entry, _troubles_after(entry, now, worker.node, what))
         self._unclaim(worker)
         node = worker.node
         self.appetite -= worker.want
@@ -198,7 +198,7 @@ class Dispatcher:
         node = worker.node
         node.failed += 1
         what = failure.message if failure.kind in ("crashed", "timeout") else failure.summary
-        troubles = _after(entry, now, node, what)._replace(failed_on=entry.troubles.failed_on | {node.id})
+        troubles = _troubles_after(entry, now, node, what)._replace(failed_on=entry.troubles.failed_on | {node.id})
         untried = entry.needs._replace(avoid=troubles.failed_on)
         if failure.kind == "unloadable" and self.scheduler.better_node_exists(untried):
             self.ledger.release(entry, troubles)  # it never began, so another node may have a free try
@@ -227,7 +227,7 @@ def workers_needed(node: NodeRecord) -> int:
     return node.cpus + sum(worker.lent for worker in node.workers.values())
 
 
-def _after(entry: TaskEntry, now: float, node: NodeRecord, what: str) -> Troubles:
+def _troubles_after(entry: TaskEntry, now: float, node: NodeRecord, what: str) -> Troubles:
     events = (*entry.troubles.events, (now, node.host, what))[-_EVENTS_KEPT:]
     return entry.troubles._replace(attempt=entry.troubles.attempt + 1, events=events)
 

@@ -10,7 +10,8 @@ from pyqs.server.dispatcher import Dispatcher
 from pyqs.server.keeper import QueueKeeper
 from pyqs.server.node_desk import NodeDesk
 from pyqs.server.owner_desk import OwnerDesk
-from pyqs.server.records import Ended, Needs
+from pyqs.server.patrol import Patrol
+from pyqs.server.records import Ended
 from pyqs.server.tuple_desk import TupleDesk
 from pyqs.server.worker_desk import WorkerDesk
 from pyqs.space.space import Space
@@ -25,9 +26,7 @@ from pyqs.wire.stream import Listener, Stream
 if TYPE_CHECKING:
     from pyqs.wire.acl import AccessList
 
-DRAIN = 5.0
-
-_PATROL_SECONDS = 1.0
+_DRAIN_SECONDS = 5.0
 _EXIT_SECONDS = 2.0
 
 
@@ -55,13 +54,12 @@ class Hub:
         self.nodes = NodeDesk(self.loop, self.methods, self.dispatcher, self.welcome)
         self.workers = WorkerDesk(self.loop, self.methods, self.dispatcher, self.nodes, self.welcome)
         self.owners = OwnerDesk(self.loop, self.methods, self.dispatcher, self.nodes, self.workers)
-        self.tuples = TupleDesk(self.loop, self.methods, self.space, self.owners.is_doomed)
+        TupleDesk(self.loop, self.methods, self.space, self.owners.is_doomed)
         FreightDesk(self.methods)
 
         self._streams: set[Stream] = set()
         self._alarm: tuple[float, Timer] | None = None
-        self._patrol_is_due = False
-        self._obstacles: dict[Needs, tuple[str, bool]] = {}
+        self._patrol = Patrol(self.loop, self.dispatcher, self.owners.warn)
         self._deserted: threading.Event | None = None
         self._listener = self._listen(address) if address else None
         self.address = self._listener.address if self._listener else Address()
@@ -94,7 +92,7 @@ class Hub:
         them. Otherwise workers are killed at once.
         """
         finalizing = in_order and self.workers.has_finalization
-        drain = self.grace if finalizing else DRAIN if in_order else None
+        drain = self.grace if finalizing else _DRAIN_SECONDS if in_order else None
         deserted = self._deserted = threading.Event()
         self.loop.post(self.nodes.dismiss_all, drain)
         deserted.wait(None if finalizing else (drain or 0) + _EXIT_SECONDS)
@@ -145,28 +143,12 @@ class Hub:
             if self._alarm:
                 self._alarm[1].cancel()
             self._alarm = due, self.loop.call_at(due, self._advance)
-        if self.dispatcher.ledger.lanes and not self._patrol_is_due:
-            self._patrol_is_due = True
-            self.loop.call_later(_PATROL_SECONDS, self._patrol)
+        if self.dispatcher.ledger.lanes and not self._patrol.is_due:
+            self._patrol.schedule()
 
     def _advance(self) -> None:
         self._alarm = None
         self.space.advance(self.loop.now)
-
-    def _patrol(self) -> None:
-        """Say, once, why tasks cannot run, if that has held for two patrols: nodes may just be starting."""
-        self._patrol_is_due = False
-        dispatcher, earlier = self.dispatcher, self._obstacles
-        dispatcher.ledger.drop_empty_lanes()
-        self._obstacles = {}
-        for needs, lane in dispatcher.ledger.lanes.items():
-            if lane.ready and not dispatcher.on_hold and (obstacle := dispatcher.scheduler.obstacle(needs)):
-                before, told = earlier.get(needs, ("", False))
-                self._obstacles[needs] = obstacle, obstacle == before
-                if obstacle == before and not told:
-                    count = sum(entry.count for entry in lane.ready.values())
-                    waiting = "1 task is" if count == 1 else f"{count:,} tasks are"
-                    self.owners.warn(f"{waiting} waiting: {obstacle}", needs.owner)
 
     def _close(self) -> None:
         self._after_turn()

@@ -36,14 +36,14 @@ class TupleDesk:
     def __init__(self, loop: Loop, methods: Methods, space: Space, is_doomed: Callable[[Call], bool]) -> None:
         self._loop = loop
         self._is_doomed = is_doomed  # such a caller would take its tuple to the grave
-        self.bag = Bag(space, lambda entry: self._announce("delete", entry))
+        self._bag = Bag(space, lambda entry: self._announce("delete", entry))
         self._interests: dict[Hashable, dict[_Interest, None]] = {}
         self._accounts: dict[Session, _Account] = {}
         self._arrivals = 0
         methods.offer(self.write_tuple, self.await_tuple, self.read_tuples, self.keep_tuple, self.drop_ticket)
 
     def write_tuple(self, call: Call, fields: Fields, data: bytes | None, refs: Refs, ttl: float | None) -> None:
-        entry = self.bag.write(fields, (data, Cargo.find(refs)), None if ttl is None else self._loop.now + ttl)
+        entry = self._bag.write(fields, (data, Cargo.find(refs)), None if ttl is None else self._loop.now + ttl)
         self._announce("write", entry)
         self._offer(entry)
 
@@ -52,7 +52,7 @@ class TupleDesk:
         self._arrivals += 1
         interest = _Interest(kind, pattern, call, ticket, self._arrivals)
         waits = kind in ("take", "read")
-        if waits and not self._is_doomed(call) and (entry := next(self.bag.find(pattern), None)):
+        if waits and not self._is_doomed(call) and (entry := next(self._bag.find(pattern), None)):
             self._hand_over(interest, entry)
             return LATER
         self._account(call).interests[ticket] = interest
@@ -62,13 +62,13 @@ class TupleDesk:
         return LATER if waits else None
 
     def read_tuples(self, call: Call, pattern: Pattern) -> object:
-        found = list(self.bag.find(pattern))
+        found = list(self._bag.find(pattern))
         call.reply([_shown(entry) for entry in found], [blob for entry in found for blob in entry.payload[1].blobs])
         return LATER
 
     def keep_tuple(self, call: Call, ticket: int) -> None:
         entry = self._account(call).leases.pop(ticket)
-        self.bag.remove(entry)
+        self._bag.remove(entry)
         self._announce("take", entry)
 
     def drop_ticket(self, call: Call, ticket: int) -> None:
@@ -80,7 +80,7 @@ class TupleDesk:
             self._forget(account, interest)
             interest.call.reply(None)
         elif entry := account.leases.pop(ticket, None):
-            self.bag.put_back(entry)
+            self._bag.put_back(entry)
             self._offer(entry)
 
     def _offer(self, entry: TupleEntry) -> None:
@@ -92,7 +92,7 @@ class TupleDesk:
 
     def _hand_over(self, interest: _Interest, entry: TupleEntry) -> None:
         if interest.kind == "take":
-            self.bag.lease(entry, interest.call.session)
+            self._bag.lease(entry, interest.call.session)
             self._account(interest.call).leases[interest.ticket] = entry
         interest.call.reply(_shown(entry), entry.payload[1].blobs)
 

@@ -19,7 +19,7 @@ _LABELS = {"initialize": "the initialization task", "finalize": "the finalizatio
 
 @dataclass(eq=False)
 class _Seat:
-    """A worker's connection, and the calls of its that wait for an answer."""
+    """A worker's connection, and its `exchange` if that waits for an answer."""
 
     worker: WorkerRecord
     connection: Connection
@@ -34,7 +34,7 @@ class WorkerDesk:
     ) -> None:
         self._loop, self._dispatcher, self._nodes, self._welcome = loop, dispatcher, nodes, welcome
         self._seats: dict[WorkerRecord, _Seat] = {}
-        self._top_ups: list[tuple[_Seat, int]] = []
+        self._due_answers: list[tuple[_Seat, int | None]] = []  # to be answered in this turn, with their `want`
         self._reclaims: dict[WorkerRecord, Call] = {}
         self._chores: dict[str, list[tuple[bytes, Cargo]]] = {"initialize": [], "finalize": []}
         self.on_chore_failed: list[Callable[[str, bytes, Failure], object]] = []
@@ -64,7 +64,7 @@ class WorkerDesk:
         call.connection.uploads.clear()
         seat.call, seat.since = call, now
         if not idle or self._has_chores(seat):
-            self._top_ups.append((seat, -1 if idle else want))
+            self._due_answers.append((seat, None if idle else want))  # None: it is free for its chores
         else:
             self._dispatcher.ask(seat.worker, want)
         return LATER
@@ -77,11 +77,13 @@ class WorkerDesk:
                 self._send_tasks(self._seats[worker], batch)
             else:
                 self._answer_reclaim(worker)
-        while self._top_ups:
-            seat, want = self._top_ups.pop()
-            if seat.call and want < 0:
+        while self._due_answers:
+            seat, want = self._due_answers.pop()
+            if not seat.call:
+                continue
+            if want is None:
                 self._send_chores(seat)
-            elif seat.call:
+            else:
                 self._send_tasks(seat, dispatcher.top_up(seat.worker, 0 if self._has_chores(seat) else want, now))
 
     def wake_for_chores(self) -> None:

@@ -26,9 +26,6 @@ class Bag:
         # Oldest first. Most values occur once, and a lone entry takes a fraction of a dict's memory.
         self._index: dict[Hashable, TupleEntry | OrderedDict[TupleEntry, None]] = {}
 
-    def __len__(self) -> int:
-        return len(self._queue)
-
     def write(self, fields: Fields, payload: Any, expires: float | None) -> TupleEntry:
         entry = TupleEntry(self._queue, next(self._serials), fields, payload, expires)
         for key in tuple_keys(fields):

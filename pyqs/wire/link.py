@@ -14,7 +14,7 @@ from pyqs.wire.endpoint import Methods
 from pyqs.wire.loop import Loop
 from pyqs.wire.session import Notice, Request, Session
 
-_MERGED = -1
+_MERGED = -1  # in place of a question's number, for an item of `add`
 _ITEMS_PER_BATCH = 4096
 _ITEMS_PER_BREATH = 384
 
@@ -58,6 +58,10 @@ class Link:
         if self.error:
             self._fail_questions(self.error)
         return answer
+
+    def catch_up(self) -> None:
+        """Wait until the server has acted on all that was sent, and its notices so far have been received."""
+        self.ask("ping")
 
     def close(self) -> None:
         raise NotImplementedError

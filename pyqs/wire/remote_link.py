@@ -24,7 +24,7 @@ from pyqs.wire.session import Request
 
 _GOODBYE_SECONDS = 1
 _LIGHT_BYTES = 1024 * 1024  # the most that is uploaded in the way of other tasks
-_NOTHING: Request = (0, "count_cpus", ())  # keeps a request's place, since a repeated post is known by counting
+_NOTHING: Request = (0, "ping", ())  # keeps a request's place, since a repeated post is known by counting
 
 
 class RemoteLink(Link):

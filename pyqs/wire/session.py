@@ -110,7 +110,7 @@ class Sessions:
         self._beat = min(grace / 4, LONGEST_PARK)
         self._open: dict[str, _RemoteSession] = {}
         self._unsent: set[_RemoteSession] = set()
-        methods.offer(self.open, self.post, self.poll, self.goodbye)
+        methods.offer(self.open, self.post, self.poll, self.ping, self.goodbye)
         loop.post(self._tick, loop.now)
 
     def end_all(self, reason: str) -> None:
@@ -147,6 +147,9 @@ class Sessions:
         if session.outbox:
             self._unsent.add(session)
         return LATER
+
+    def ping(self, call: Call) -> None:
+        """Only its place among the other messages matters."""
 
     def goodbye(self, call: Call, reason: str) -> None:
         assert call.session

@@ -1,4 +1,4 @@
-"""`map` and `imap`: the receiving half, which makes no future per item."""
+"""The receiving half of a `map` or an `imap`, which makes no future per item. `feeder` is the other."""
 
 import contextlib
 import math
@@ -20,7 +20,7 @@ _FLUSH_SECONDS = 0.02
 _WAKE_UP = Piece(-1, 0)
 
 
-class Mapping:
+class Collector:
     def __init__(self, feeder: Feeder, *, ordered: bool, return_exceptions: bool, progress: MapProgress | None) -> None:
         self._feeder, self._ordered, self._return_exceptions = feeder, ordered, return_exceptions
         self._progress = progress
