@@ -27,6 +27,10 @@ def _is_one_or_many(value: object) -> bool:
     return _is_text(value) or (isinstance(value, Iterable) and all(map(_is_text, value)))
 
 
+def _is_count_or_ids(value: Any) -> bool:
+    return value >= 0 if _is_whole(value) else isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
 def _is_environment(value: object) -> bool:
     return isinstance(value, Mapping) and all(
         re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)) and (_is_text(text) or _is_whole(text))
@@ -39,7 +43,7 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "load": (_is_one_or_many, "a path or a list of paths"),
     "group": (_is_one_or_many, "a name or a list of names"),
     "loadavg": (lambda value: isinstance(value, int | float) and value >= 0, "a number from 0 up"),
-    "gpus": (lambda value: value >= 0 if _is_whole(value) else isinstance(value, Iterable), "a count or a list of ids"),
+    "gpus": (_is_count_or_ids, "a count or a list of ids"),
     "patience": (lambda value: isinstance(value, int | float) and value >= 0, "a number of seconds"),
     "ssh_config": (_is_text, "a path"),
     "ssh_client": (lambda value: value in ("ssh", "asyncssh"), '"ssh" or "asyncssh"'),
@@ -112,7 +116,7 @@ class Node:
         return [os.path.abspath(os.path.expanduser(path)) for path in paths]
 
     def settings(self, uri: str, key: str | None) -> NodeSettings:
-        gpus = self.gpus
+        gpus: Any = self.gpus
         return NodeSettings(
             uri=uri,
             key=key,
@@ -120,6 +124,6 @@ class Node:
             load=self.load_files,
             groups=[self.group] if isinstance(self.group, str) else list(self.group),
             loadavg=self.loadavg,
-            gpus=gpus if gpus is None or isinstance(gpus, int) else [str(gpu) for gpu in gpus],
+            gpus=None if gpus is None else int(gpus) if _is_whole(gpus) else [str(gpu) for gpu in gpus],
             patience=self.patience,
         )

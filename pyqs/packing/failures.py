@@ -42,7 +42,7 @@ def pack(error: BaseException, pickler: Pickler, host: str, *, loading: bool = F
     text = user_traceback(error)
     if isinstance(error, SystemExit):  # raised at the owner, it would end the owner
         return b"", Failure("crashed", "WorkerCrashed", f"called sys.exit({error.code!r})", text)
-    if isinstance(error, ModuleNotFoundError) and error.name and error.msg.startswith("No module named"):
+    if isinstance(error, ModuleNotFoundError) and error.name and str(error.msg).startswith("No module named"):
         error.msg += f" on {host}, in {sys.executable}; install it there"
         error.args = (error.msg,)
         text = user_traceback(error)

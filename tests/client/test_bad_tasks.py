@@ -188,6 +188,15 @@ def test_an_exception_that_is_falsy_is_still_raised(cluster):
         cluster.submit(fail, Empty()).result()
 
 
+def test_a_missing_module_error_with_no_message_is_raised_as_itself(cluster):
+    def work():
+        raise ModuleNotFoundError(name="plugin")
+
+    with pytest.raises(ModuleNotFoundError) as caught:
+        cluster.submit(work).result(30)
+    assert caught.value.name == "plugin"
+
+
 def test_a_task_that_closes_stdout_harms_no_other():
     with pyqs.Cluster(1) as cluster:
         cluster.submit(lambda: sys.stdout.close())

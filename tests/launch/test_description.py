@@ -7,6 +7,7 @@ from pyqs.errors import UsageError
 from pyqs.launch import hosts
 from pyqs.launch.sbatch import sbatch_flags
 from pyqs.launch.ssh.destination import Destination
+from pyqs.node.settings import NodeSettings
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,7 @@ def test_destinations(text, parts):
         ({"ssh_client": "ssh"}, "need a host"),
         ({"env": {"A B": "c"}}, "`env`"),
         ({"env": {"A": None}}, "`env`"),
+        ({"gpus": "0,1"}, "a count or a list of ids"),
         ({"nice": "5"}, "`nice`"),
         ({"count": 2}, "give `slurm` too"),
         ({"slurm": {}, "count": 0}, "`count`"),
@@ -44,6 +46,12 @@ def test_destinations(text, parts):
 def test_wrong_options(options, words):
     with pytest.raises(UsageError, match=words):
         Node(**options)
+
+
+def test_numpys_whole_numbers_count_processes_and_gpus():
+    two = pytest.importorskip("numpy").int64(2)
+    settings = NodeSettings.from_line(Node(processes=two, gpus=two).settings(":1", None).to_line())
+    assert (settings.processes, settings.gpus) == (2, 2)
 
 
 def test_sbatch_flags():
