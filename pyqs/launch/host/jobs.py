@@ -40,7 +40,7 @@ class Jobs:
         self._sent, self._order = folder, order
         self._roster = Roster(order["count"])
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._tend)  # Slurm's commands can take long to answer
+        self._thread: threading.Thread | None = None  # made after the fork: Python 3.13.0 cannot start an older one
         self._shared: Path | None = None
         self._trouble = ""
         self._stuck_for: set[str] = set()
@@ -59,11 +59,12 @@ class Jobs:
         (shared / ORDER).touch(0o600)
         (shared / ORDER).write_text(json.dumps([self._order["settings"], _own_names(), port]))
         keeper.on_note = self._hear
+        self._thread = threading.Thread(target=self._tend)  # Slurm's commands can take long to answer
         self._thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
-        if self._thread.is_alive():
+        if self._thread:
             self._thread.join()
         if self._roster.jobs:
             with contextlib.suppress(Error):  # a job that remains ends with its node's patience

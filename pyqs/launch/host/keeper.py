@@ -14,7 +14,6 @@ import socket
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from pyqs.errors import Error
 from pyqs.launch.host.boot import DOOR
 from pyqs.launch.multiplexer import Multiplexer
 from pyqs.wire import sockets
@@ -85,7 +84,7 @@ class Keeper:
         self.loop.watch(self._door.fileno(), READ, self._answer_door)
         try:
             charge.start(self)
-        except (Error, OSError) as error:
+        except Exception as error:  # this process has no output, so the owner must be told
             self.report("failed", str(error))
         for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
             signal.signal(number, lambda *_: self.loop.stop())
