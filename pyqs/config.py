@@ -1,4 +1,4 @@
-"""Where pyqs keeps its files."""
+"""Defaults that several parts share, and where pyqs keeps its files."""
 
 import os
 from typing import TYPE_CHECKING, Literal
@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 DEFAULT_PORT = 13500
 GRACE = 30.0  # seconds for which a silent node keeps its tasks
+PATIENCE = 300  # seconds for which a node or a client tries to reach its server
 
 
 def directory(kind: Literal["config", "state", "cache"], *parts: str) -> "Path":

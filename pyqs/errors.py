@@ -40,6 +40,10 @@ class RemoteError(Error):
     """A task returned or raised something that cannot be brought here as itself."""
 
 
+def exit_status(error: Error) -> int:
+    return 2 if isinstance(error, UsageError) else 1
+
+
 def kind_of(value: object) -> str:
     """For messages: "a list", "an int"."""
     name = type(value).__name__

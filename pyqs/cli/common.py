@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pyqs
-from pyqs.errors import Error, UsageError
+from pyqs.errors import Error, UsageError, exit_status
 
 log = logging.getLogger("pyqs")
 
@@ -70,7 +70,7 @@ def run_command(prog: str, command: Callable[[list[str]], int]) -> int:
         return command(sys.argv[1:])
     except Error as error:
         log.error("%s", error)
-        return 2 if isinstance(error, UsageError) else 1
+        return exit_status(error)
     except KeyboardInterrupt:
         log.error("interrupted")
         return 130

@@ -7,6 +7,7 @@ import sys
 import time
 
 from pyqs.cli.common import add_log_level, log, log_to_file, make_parser, process_count, run_command
+from pyqs.config import PATIENCE
 from pyqs.node.settings import NodeSettings
 from pyqs.wire.address import Address
 
@@ -28,9 +29,9 @@ def node_parser() -> argparse.ArgumentParser:
     add(
         "--patience",
         type=float,
-        default=300,
+        default=PATIENCE,
         metavar="SECONDS",
-        help="how long to try to reach a server (300)",
+        help=f"how long to try to reach a server ({PATIENCE})",
     )
     add("--log-prefix", metavar="PREFIX", help="also log to a file named PREFIX, the time and the process id")
     add("--log-stdout", action="store_true", help="log to standard output instead of standard error")

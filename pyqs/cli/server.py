@@ -60,7 +60,7 @@ def server_parser() -> argparse.ArgumentParser:
         type=float,
         default=GRACE,
         metavar="SECONDS",
-        help="how long a silent node keeps its tasks (30)",
+        help=f"how long a silent node keeps its tasks ({GRACE:g})",
     )
     add("--detach", action="store_true", help="go on in the background; output goes to the --log-file")
     add("--pid-file", metavar="PATH", help="write the process id here")

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
+from pyqs.config import PATIENCE
 from pyqs.errors import UsageError
 from pyqs.task import DEFAULT_TERMS, make_terms
 from pyqs.wire.address import Address
@@ -154,7 +155,7 @@ def _finish(reference: "weakref.ref[Client]", pid: int) -> None:
             client.shutdown(wait=True, cancel_futures=False)
 
 
-def connect(uri: str, key: str | os.PathLike[str] | None = None, *, patience: float = 300) -> Executor:
+def connect(uri: str, key: str | os.PathLike[str] | None = None, *, patience: float = PATIENCE) -> Executor:
     """An executor on a server that is already running. `patience` is for how long a cut link is dialled again."""
     from pyqs.client.client import Client
     from pyqs.wire.remote_link import RemoteLink

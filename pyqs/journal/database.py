@@ -48,8 +48,12 @@ def explain(error: sqlite3.Error, path: os.PathLike[str]) -> Error:
     if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
         return JournalBusy(f"the journal {path} is in use by another server; stop that one, or use another journal")
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-        return UsageError(f"the journal {path} is damaged ({error}) and is left as it is; move it away to start afresh")
+        return damaged(path, error)
     return Error(f"cannot write the journal {path}: {error}; if the disk is full, make room and resume")
+
+
+def damaged(path: os.PathLike[str], sign: object) -> UsageError:
+    return UsageError(f"the journal {path} is damaged ({sign}) and is left as it is; move it away to start afresh")
 
 
 def _check_format(database: sqlite3.Connection, path: Path, version: int) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
-from pyqs.packing.pickler import ATOMS
+from pyqs.packing.pickler import ATOMS, look_up
 from pyqs.packing.scripts import TYPE_VARIABLES, is_script, script_of
 from pyqs.wire import blobs
 
@@ -106,10 +106,8 @@ class _Form:
         return sorted(forms.items())
 
     def _name(self, value: Any) -> Any:
-        found = module = sys.modules.get(value.__module__)
-        for part in value.__qualname__.split("."):
-            found = getattr(found, part, None)
-        if found is not value and value.__module__ != "builtins":
+        module = sys.modules.get(value.__module__)
+        if look_up(module, value.__qualname__) is not value and value.__module__ != "builtins":
             return None
         if is_script(module):
             self.globals.add((value.__module__, value.__qualname__.partition(".")[0]))

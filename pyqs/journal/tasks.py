@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pyqs.errors import UsageError
-from pyqs.journal.database import explain, open_database
+from pyqs.journal.database import damaged, explain, open_database
 from pyqs.wire import blobs
 from pyqs.wire.blobs import NO_CARGO, Blob, Cargo
 
@@ -109,10 +108,7 @@ class TaskJournal:
             query = "SELECT rowid, key, state, data, crc FROM outcomes WHERE key IS NOT NULL"
             for rowid, key, state, data, crc in database.execute(query):
                 if not isinstance(key, bytes) or not isinstance(data, bytes) or _crc(key, data) != crc:
-                    raise UsageError(
-                        f"the journal {self.path} is damaged (a record does not match its checksum) "
-                        "and is left as it is; move it away to start afresh"
-                    )
+                    raise damaged(self.path, "a record does not match its checksum")
                 if state == "done":
                     self._index(key, rowid)
                     count += 1

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pyqs.config import PATIENCE
 from pyqs.errors import UsageError
 from pyqs.launch.sbatch import sbatch_flags
 from pyqs.launch.ssh.destination import Destination
@@ -66,7 +67,7 @@ class Node:
     group: str | Iterable[str] = ()
     loadavg: float | None = None
     gpus: int | Iterable[str | int] | None = None
-    patience: float = 300
+    patience: float = PATIENCE
     ssh: str | None = None
     ssh_config: PathName | None = None
     ssh_client: str | None = None

@@ -1,11 +1,16 @@
 """What every way of starting nodes has in common."""
 
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from pyqs.launch.description import Node
 from pyqs.wire.address import Address
+
+_RESTARTS = 3
+_HEALTHY_SECONDS = 60
 
 
 @dataclass
@@ -35,3 +40,24 @@ class Launcher(Protocol):
 
     def stop(self) -> None:
         """Make `run` end the node and return, within a few seconds. This does not wait."""
+
+
+class Restarts:
+    """A node is replaced a few times in a row. One that has lived for a minute starts the count again."""
+
+    def __init__(self) -> None:
+        self._deaths, self._born = 0, time.monotonic()
+
+    def allow_another(self) -> bool:
+        """Count a death. The next node's life is measured from now."""
+        now = time.monotonic()
+        self._deaths = self._deaths + 1 if now - self._born < _HEALTHY_SECONDS else 1
+        self._born = now
+        return self._deaths <= _RESTARTS
+
+
+def as_last_resort(seconds: float, action: Callable[[], object]) -> None:
+    """Call `action` after that long, unless this process has ended by then."""
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()

@@ -8,19 +8,18 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from pyqs.errors import Error
 from pyqs.launch.description import Node
-from pyqs.launch.launcher import Target
+from pyqs.launch.launcher import Restarts, Target, as_last_resort
 from pyqs.node.signals import describe_exit
 
 log = logging.getLogger("pyqs")
 
-_RESTARTS = 3  # in a row; a node that has lived for a minute starts the count again
+_STOP_SECONDS = 2
 _PACKAGE_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
@@ -58,18 +57,16 @@ class LocalLauncher:
         _launchers.add(self)
 
     def run(self, on_up: Callable[[], None]) -> None:
-        deaths = 0
+        restarts = Restarts()
         while not self._failure:
             on_up()
-            born = time.monotonic()
             status = self._process.wait()
             self._target.node_died(self._id)
             with self._lock:
                 self._cut_lifeline()
                 if self._stopping or status == 0:
                     return
-                deaths = deaths + 1 if time.monotonic() - born < 60 else 1
-                if status > 0 or deaths > _RESTARTS:
+                if status > 0 or not restarts.allow_another():
                     raise Error(f"it {describe_exit(status)}")
                 log.warning("%s %s; starting another", self.name, describe_exit(status))
                 self._spawn()
@@ -81,9 +78,7 @@ class LocalLauncher:
                 return
             self._stopping = True
             self._cut_lifeline()
-        last_resort = threading.Timer(2, self._process.kill)
-        last_resort.daemon = True
-        last_resort.start()
+        as_last_resort(_STOP_SECONDS, self._process.kill)
 
     def _spawn(self) -> None:
         node, target = self._node, self._target

@@ -17,7 +17,7 @@ from pyqs.errors import Error, Unreachable
 from pyqs.launch import bundle, hosts, script
 from pyqs.launch.description import Node
 from pyqs.launch.host import boot, job
-from pyqs.launch.launcher import Target
+from pyqs.launch.launcher import Restarts, Target, as_last_resort
 from pyqs.launch.multiplexer import Multiplexer
 from pyqs.launch.pipe import Pipe
 from pyqs.launch.sbatch import sbatch_flags
@@ -29,7 +29,6 @@ from pyqs.wire.loop import Loop
 log = logging.getLogger("pyqs")
 
 _BOOT = ["-P", "-c", "import marshal, sys; exec(marshal.load(sys.stdin.buffer))", "pyqs"]
-_RESTARTS = 3  # in a row; a node that has lived for a minute starts the count again
 _STOP_SECONDS = 3
 _DIAL_SECONDS = 5
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
@@ -55,17 +54,15 @@ class RemoteLauncher:
         self._server_away_since: float | None = None
 
     def run(self, on_up: Callable[[], None]) -> None:
-        deaths = 0
+        restarts = Restarts()
         while True:
-            born = time.monotonic()
             try:
                 self._keep_one(on_up)
                 return
             except Error as error:
                 if self._stopping.is_set():
                     return
-                deaths = deaths + 1 if time.monotonic() - born < 60 else 1
-                if not isinstance(error, _Lost) or deaths > _RESTARTS:
+                if not isinstance(error, _Lost) or not restarts.allow_another():
                     raise
                 log.warning("%s: %s; starting another", self.name, error)
 
@@ -74,9 +71,7 @@ class RemoteLauncher:
         if visit := self._visit:
             visit.dismiss()
         # Once there is a keeper, it is worth a short wait to tell it, or it would wait out its patience.
-        last_resort = threading.Timer(_STOP_SECONDS if self._folder else 0, self._shell.cancel)
-        last_resort.daemon = True
-        last_resort.start()
+        as_last_resort(_STOP_SECONDS if self._folder else 0, self._shell.cancel)
 
     def _keep_one(self, on_up: Callable[[], None]) -> None:
         """One keeper's life, over as many connections as it takes."""

@@ -5,11 +5,12 @@ import os
 import socket
 import tempfile
 
-from pyqs.errors import Error, UsageError
+from pyqs.errors import Error, UsageError, exit_status
 from pyqs.files.disk import Disk
 from pyqs.node import resources
 from pyqs.node.settings import NodeSettings
 from pyqs.node.supervisor import Supervisor
+from pyqs.wire.siblings import SCRATCH_PREFIX
 
 log = logging.getLogger("pyqs")
 
@@ -22,7 +23,7 @@ def run(settings: NodeSettings) -> int:
         log.addHandler(handler)
     settings.host = settings.host or socket.gethostname()
     settings.processes = settings.processes or resources.usable_cores()
-    scratch = tempfile.mkdtemp(prefix="pyqs-node-")
+    scratch = tempfile.mkdtemp(prefix=SCRATCH_PREFIX)
     try:
         for path in settings.load:
             if not os.path.isfile(path):
@@ -30,6 +31,6 @@ def run(settings: NodeSettings) -> int:
         return Supervisor(settings, scratch).run()
     except Error as error:
         log.error("%s", error)
-        return 2 if isinstance(error, UsageError) else 1
+        return exit_status(error)
     finally:
         Disk().remove_if_possible(scratch)

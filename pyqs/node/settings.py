@@ -4,6 +4,8 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 
+from pyqs.config import PATIENCE
+
 
 @dataclass
 class NodeSettings:
@@ -14,7 +16,7 @@ class NodeSettings:
     groups: list[str] = field(default_factory=list)
     loadavg: float | None = None
     gpus: int | list[str] | None = None  # a count or ids; None: those in CUDA_VISIBLE_DEVICES
-    patience: float = 300  # seconds for which it tries to reach a server
+    patience: float = PATIENCE  # seconds for which it tries to reach a server
     host: str | None = None  # its name in messages; None: the host's own
     id: str = field(default_factory=lambda: os.urandom(8).hex())  # how the server and a launcher know it
     path: list[str] = field(default_factory=list)  # replaces the workers' `sys.path` if given

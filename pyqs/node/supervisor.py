@@ -15,7 +15,7 @@ from typing import Any
 from pyqs.errors import Error, Refused, Unreachable
 from pyqs.files.disk import Disk
 from pyqs.node import board as at
-from pyqs.node import forker, resources, worker
+from pyqs.node import forker, life, resources, worker
 from pyqs.node.forwarding import Forwarder
 from pyqs.node.settings import NodeSettings
 from pyqs.node.signals import describe_exit
@@ -150,7 +150,7 @@ class Supervisor:
     # The workers
 
     def _new_forker(self) -> forker.Forker:
-        return forker.Forker(partial(worker.live, self._settings, self._scratch), self._orphaned, self._inherited)
+        return forker.Forker(partial(life.live, self._settings, self._scratch), self._orphaned, self._inherited)
 
     def _keep_workers(self, count: int) -> None:
         self._wanted = count
@@ -184,7 +184,7 @@ class Supervisor:
         ward.ended(status)
         Disk().remove_if_possible(worker.scratch_of(self._scratch, ward.number))
         phase = ward.cells[at.PHASE]
-        if status == worker.CANNOT_LOAD and phase == at.LOADING:
+        if status == life.CANNOT_LOAD and phase == at.LOADING:
             self._finish(2)  # the worker has said why
         elif status is not None and phase in (at.LOADING, at.INITIALIZING) and not ward.was_killed:
             self._failed_starts += 1

@@ -1,13 +1,10 @@
-"""A worker process: a calculation thread, and a connection thread that speaks for it while it is busy.
+"""A worker at work: a calculation thread, and a connection thread that speaks for it while it is busy.
 
 With nothing left to do, the calculation thread makes the next exchange itself and parks there, which
 saves two thread switches per round trip.
 """
 
-import atexit
 import contextlib
-import faulthandler
-import importlib.util
 import logging
 import math
 import os
@@ -21,13 +18,11 @@ from typing import Any
 from pyqs.client.scope import Scope, set_scope
 from pyqs.errors import Error
 from pyqs.node import board as at
-from pyqs.node import output
 from pyqs.node.appetite import Appetite
 from pyqs.node.board import Board, now_ms
 from pyqs.node.calculator import Calculator
 from pyqs.node.resources import Width
 from pyqs.node.settings import NodeSettings
-from pyqs.packing.failures import user_traceback
 from pyqs.packing.worlds import Worlds
 from pyqs.wire import freight
 from pyqs.wire.address import Address
@@ -37,44 +32,11 @@ from pyqs.wire.channel import Channel
 from pyqs.wire.messages import Assignment, Chore, Outcome, Setting
 from pyqs.wire.redial import Redialler
 
-CANNOT_LOAD = 78
-
 _FLUSH_SECONDS = 0.02
 
 
 def scratch_of(node_scratch: str, number: int) -> str:
     return os.path.join(node_scratch, f"worker-{number}")
-
-
-def live(settings: NodeSettings, scratch: str, number: int, fds: list[int]) -> int:
-    """A forked worker's whole life. Returns its exit status."""
-    board_file, stdout, stderr, bell = fds
-    board = Board(board_file)
-    os.close(board_file)
-    os.set_inheritable(bell, False)
-    atexit._clear()
-    worker = Worker(settings, scratch, number, board, bell)
-    if settings.path:
-        sys.path[:] = [*settings.path, *(folder for folder in sys.path if folder not in settings.path)]
-    board.cells[at.PHASE] = at.LOADING
-    for path in settings.load:
-        try:
-            _load(path)
-        except BaseException as error:
-            if number == 1:
-                logging.getLogger("pyqs").error("cannot load %s:\n%s", path, user_traceback(error))
-            return CANNOT_LOAD
-    board.cells[at.PHASE] = at.IDLE
-    output.capture(stdout, stderr, worker.running_task)
-    faulthandler.enable(2, all_threads=False)
-    worker.run()
-    board.cells[at.PHASE] = at.IDLE
-    threading._shutdown()  # type: ignore[attr-defined]  # waits for threads that tasks have started
-    atexit._run_exitfuncs()
-    for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    return 0
 
 
 def _end_forked_child(_succeeded: bool) -> None:
@@ -84,19 +46,6 @@ def _end_forked_child(_succeeded: bool) -> None:
 def _unless_refused(outcome: Outcome, refused: dict[str, str]) -> Outcome:
     failed = freight.failure_of(outcome[3], refused)
     return (outcome[0], outcome[1], failed[0], (), tuple(failed[1])) if failed else outcome
-
-
-def _load(path: str) -> None:
-    name = os.path.splitext(os.path.basename(path))[0]
-    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
-    if os.path.abspath(getattr(sys.modules.get(name), "__file__", None) or os.sep) != os.path.abspath(path):
-        loader = importlib.machinery.SourceFileLoader(name, os.path.abspath(path))
-        spec = importlib.util.spec_from_loader(name, loader)
-        assert spec
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        loader.exec_module(sys.modules[name])
-    with open(path, "rb") as file:
-        vars(sys.modules[name])["__pyqs_source__"] = file.read()
 
 
 class Worker:

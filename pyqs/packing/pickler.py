@@ -68,7 +68,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def has_name(self, obj: Any) -> bool:
         """Whether the other side can find it under the name that it has here."""
         module, name = sys.modules.get(obj.__module__), obj.__qualname__
-        if (_nested(module, name) if "." in name else getattr(module, name, None)) is not obj:
+        if (look_up(module, name) if "." in name else getattr(module, name, None)) is not obj:
             return False
         return not (cloudpickle._PICKLE_BY_VALUE_MODULES and cloudpickle._is_registered_pickle_by_value(module))
 
@@ -135,7 +135,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 _SPECIAL = (BaseException, ModuleType, Future, functools.cached_property, *scripts.TYPE_VARIABLES)
 
 
-def _nested(found: object, qualname: str) -> object:
+def look_up(found: object, qualname: str) -> object:
+    """What has that dotted name in a module, or None."""
     for part in qualname.split("."):
         found = getattr(found, part, None)
     return found

@@ -53,6 +53,10 @@ class JournalDesk:
         found = self._journal.failed_call(number)
         return found and (found[0], {blob.id: bytes(blob.view) for blob in found[1].blobs})
 
+    def close(self) -> None:
+        self.is_broken = True
+        self._journal.close()
+
     def _submitted(self, owner: Owner, submissions: list[Submission]) -> None:
         if owner.number == 0 and self._journal.has_more_to_recall:
             tasks = self._hub.dispatcher.ledger.tasks
@@ -93,10 +97,6 @@ class JournalDesk:
     def _sync(self) -> None:
         self._sync_is_due = False
         self._guarded(self._journal.sync)
-
-    def close(self) -> None:
-        self.is_broken = True
-        self._journal.close()
 
     def _guarded(self, action: Callable[..., object], *args: Any) -> None:
         """After its first error the journal is left alone, with all that it held until then."""

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-_SCRATCH_PREFIX = "pyqs-node-"
+SCRATCH_PREFIX = "pyqs-node-"
+
 _STALLED_SECONDS = 10
 
 
@@ -24,7 +25,7 @@ def other_nodes(node_scratch: str) -> list[str]:
 @functools.lru_cache(maxsize=1)
 def _scratch_folders(parent: str, _modified: int) -> list[str]:
     folders = []
-    for path in (os.path.join(parent, name) for name in os.listdir(parent) if name.startswith(_SCRATCH_PREFIX)):
+    for path in (os.path.join(parent, name) for name in os.listdir(parent) if name.startswith(SCRATCH_PREFIX)):
         with contextlib.suppress(OSError):
             if os.lstat(path).st_uid == os.geteuid():
                 folders.append(path)
