@@ -16,6 +16,7 @@ _BAR_SECONDS = 0.25
 _FIRST_LINE_SECONDS, _LONGEST_LINE_SECONDS = 5.0, 60.0
 _NOTEBOOK_COLUMNS = 100
 _WIDEST_BAR = 40
+_ERASE_LINE = "\r\x1b[K"
 
 
 class Reading(NamedTuple):
@@ -27,6 +28,7 @@ class Reading(NamedTuple):
     rate: float = 0
     running: int | None = None
     nodes: int | None = None
+    is_stuck: bool = False  # some tasks cannot start, so the rate says nothing of the end
 
     def describe(self, took: float | None = None) -> str:
         """In words. `took` is given once the run is over."""
@@ -41,7 +43,7 @@ class Reading(NamedTuple):
             parts.append(f"{self.running:,} running")
         if self.rate:
             parts.append(describe_rate(self.rate))
-            if self.total:
+            if self.total and not self.is_stuck:
                 parts.append(f"{tqdm.format_interval(math.ceil((self.total - self.ended) / self.rate))} left")
         if self.nodes is not None:
             parts.append(counted(self.nodes, "node"))
@@ -166,15 +168,15 @@ class _Terminal:
         self._meters: list[Meter] = []
         self._guards: dict[str, _Guard] = {}
         self._lock = threading.RLock()
-        self._drawn = ""
-        self._line_is_open = False
+        self._bar = ""
+        self._is_drawn = self._line_is_open = False
 
     def enter(self, meter: Meter) -> None:
         with self._lock:
             if not self._meters:
-                self._screen = sys.stderr
+                self._screen, self._pid = sys.stderr, os.getpid()
                 streams = {name: getattr(sys, name) for name in ("stdout", "stderr")}
-                self._guards = {name: _Guard(stream) for name, stream in streams.items() if _is_terminal(stream)}
+                self._guards = {name: _Guard(stream) for name, stream in streams.items() if self._shows(stream)}
                 for name, guard in self._guards.items():
                     _swap(name, guard.stream, guard)
             self._meters.append(meter)
@@ -182,6 +184,7 @@ class _Terminal:
     def leave(self, meter: Meter) -> None:
         with self._lock:
             self._meters.remove(meter)
+            self._bar = ""
             if not self._meters:
                 for name, guard in self._guards.items():
                     _swap(name, guard, guard.stream)
@@ -193,25 +196,40 @@ class _Terminal:
     def draw(self, meter: Meter, line: str, *, keep: bool) -> None:
         with self._lock:
             if keep:
+                self._bar = ""
                 self.write(self._screen, "\n" * self._line_is_open + line + "\n")
-            elif meter is self._meters[-1] and line != self._drawn and not self._line_is_open and self._is_ours():
+            elif meter is self._meters[-1]:
                 # Filled to the edge, so that what a child process or C code prints starts on the next line.
-                self._screen.write(f"\r{line:{self.columns}}")
-                self._screen.flush()
-                self._drawn = line
+                old, self._bar = self._bar, f"\r{line:{self.columns}}"
+                if (self._bar != old or not self._is_drawn) and not self._line_is_open and self._is_ours():
+                    self._screen.write(self._bar)
+                    self._screen.flush()
+                    self._is_drawn = True
 
     def write(self, stream: TextIO, text: str) -> int:
-        with self._lock:
-            if text:
-                if self._drawn:
-                    self._drawn = ""
-                    self._screen.write("\r\x1b[K")
-                    self._screen.flush()
-                self._line_is_open = text[-1:] != "\n"
+        """The bar goes and comes back in the same write as the text, so the screen is never seen without it."""
+        if not (text and isinstance(text, str)):
             return stream.write(text)
+        with self._lock:
+            ends_line, was_drawn = text.endswith("\n"), self._is_drawn
+            bar = self._bar if ends_line and self._bar and self._is_ours() else ""
+            bar = bar.encode(stream.encoding, "replace").decode(stream.encoding)  # stdout may refuse what stderr takes
+            stream.write(_ERASE_LINE * was_drawn + text + bar)
+            self._is_drawn, self._line_is_open = bool(bar), not ends_line
+            if bar or was_drawn:
+                stream.flush()
+            return len(text)
+
+    def _shows(self, stream: TextIO) -> bool:
+        try:
+            return _is_terminal(stream) and os.path.sameopenfile(stream.fileno(), self._screen.fileno())
+        except (OSError, ValueError):
+            return False
 
     def _is_ours(self) -> bool:
-        """A job in the background must not draw over the shell's prompt."""
+        """A job in the background must not draw over the shell's prompt, nor a fork draw a bar that is out of date."""
+        if os.getpid() != self._pid:
+            return False
         try:
             return os.tcgetpgrp(self._screen.fileno()) == os.getpgrp()
         except OSError:  # it is not our controlling terminal, so there are no jobs on it
@@ -219,7 +237,7 @@ class _Terminal:
 
 
 class _Guard:
-    """Stands in for a standard stream, to take the bar away before anything is written."""
+    """Stands in for a standard stream, to keep the bar below whatever is written."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream

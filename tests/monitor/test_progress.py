@@ -6,6 +6,7 @@ import re
 import struct
 import subprocess
 import termios
+import textwrap
 import threading
 
 import pytest
@@ -95,6 +96,22 @@ def test_a_servers_bar_stays_below_what_hooks_print(write, on_terminal, tmp_path
     assert terminal.finish() == 0
     assert "from a child" in terminal.screen
     assert re.fullmatch(r"100%\|█+\| 2/3 done, 1 failed, in 00:\d\d", terminal.screen[-2])
+
+
+def test_the_bar_is_back_as_soon_as_a_line_is_printed(write, on_terminal):
+    script = """
+        import os, sys
+        from pyqs.client.progress import Meter, Reading
+        with Meter() as meter:
+            meter.show(Reading(1, 0, 2))
+            for number in range(100):
+                print("line", number, file=sys.stderr if number % 2 else sys.stdout)
+            os._exit(0)  # so that nothing else draws
+    """
+    terminal = on_terminal("python", write("script.py", textwrap.dedent(script)))
+    assert terminal.finish() == 0
+    assert terminal.screen[:-1] == [f"line {number}" for number in range(100)]
+    assert re.fullmatch(r" 50%.* 1/2 done", terminal.screen[-1])
 
 
 def test_a_pipe_gets_a_few_plain_lines(write, start, tmp_path):
