@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TextIO
 
 from pyqs import config
 
@@ -70,8 +70,11 @@ def records() -> list[Record]:
 
 
 def clear() -> int:
-    """Remove the records of processes that have gone. Returns how many."""
-    stale = [path for path in _folder().glob("*.json") if not ((record := _read(path)) and record.running)]
+    """Remove the records of processes that have gone. Returns how many.
+
+    Only the lock tells, since a live process of another version may keep a record that we cannot read.
+    """
+    stale = [path for path in _folder().glob("*.json") if _is_abandoned(path)]
     for path in stale:
         path.unlink(missing_ok=True)
     return len(stale)
@@ -94,11 +97,22 @@ def _read(path: Path) -> Record | None:
             stored = json.load(file)
             if stored["format"] != _FORMAT:
                 return None
-            record = Record(**stored["record"])
-            try:
-                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                return record
-            return record._replace(running=False)
+            return Record(**stored["record"])._replace(running=_is_locked(file))
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _is_abandoned(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            return not _is_locked(file)
+    except OSError:
+        return False
+
+
+def _is_locked(file: TextIO) -> bool:
+    try:
+        fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
+    return False
