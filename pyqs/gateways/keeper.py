@@ -7,11 +7,11 @@ from typing import Any
 
 from pyqs.gateways.broker import Broker, Job, JobQueue, printable
 from pyqs.server.keeper import Action, QueueSummary
-from pyqs.space.queue import BURIED, DELAYED, LEASED, READY
+from pyqs.space.queue import BURIED, DELAYED, LEASED, READY, State
 
 _NOTE_BYTES = 80
 _STATES_TOUCHED = {
-    "cancel": (READY, DELAYED, LEASED),
+    "cancel": (LEASED, READY, DELAYED),
     "purge": (READY, DELAYED, BURIED),
     "retry": (BURIED,),
 }
@@ -52,9 +52,25 @@ class Keeper:
             waiting = len(found.ready) + len(found.delayed)
             broker.set_paused(found, action == "pause")
             return waiting
-        candidates = _all_jobs(found) if job is None else [broker.jobs.get(job)]
-        states = _STATES_TOUCHED[action]
-        chosen = [each for each in candidates if each and each.queue is found and each.state in states]
+        if job is None:
+            return self.apply(action, self.candidates(action, queue))
+        one = broker.jobs.get(job)
+        return self.apply(action, [one]) if one and one.queue is found else 0
+
+    def candidates(self, action: Action, queue: str) -> list[Job]:
+        if (found := self._find(queue)) is None:
+            return []
+        by_state: dict[State, Iterable[Job]] = {
+            LEASED: found.running,
+            READY: found.ready.values(),
+            DELAYED: found.delayed.values(),
+            BURIED: found.buried.values(),
+        }
+        return list(itertools.chain.from_iterable(by_state[state] for state in _STATES_TOUCHED[action]))
+
+    def apply(self, action: Action, jobs: list[Job]) -> int:
+        broker = self._broker
+        chosen = [each for each in jobs if each.state in _STATES_TOUCHED[action]]
         for each in chosen:
             if action == "retry":
                 broker.retry(each)
@@ -82,7 +98,3 @@ class Keeper:
         if job.state is BURIED:
             described["error"] = self._broker.burials[job.id].reason or "its worker buried it"
         return described
-
-
-def _all_jobs(queue: JobQueue[Any]) -> Iterable[Any]:
-    return itertools.chain(queue.ready.values(), queue.delayed.values(), queue.buried.values(), queue.running)

@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from pyqs.errors import UsageError
 from pyqs.monitor.outcomes import Outcomes
+from pyqs.monitor.steering import SlicedKeeper, Steering
 from pyqs.monitor.task_queues import TaskQueues, running_task
 from pyqs.server.hub import Hub
-from pyqs.server.keeper import Action, QueueKeeper
+from pyqs.server.keeper import Action
 from pyqs.server.records import NodeRecord
 from pyqs.server.scheduler import queue_name
-from pyqs.wire.endpoint import Call
+from pyqs.wire.endpoint import LATER, Call
 
 _FORMAT = 1
 _QUEUES_NAMED = 20
@@ -26,6 +27,7 @@ class MonitorDesk:
         self._started = hub.loop.now
         self._outcomes = Outcomes(self._started)
         self._tasks = TaskQueues(hub, self._outcomes)
+        self._steering = Steering(hub.loop, self._find)
         self.dashboard_url: str | None = None
         hub.on_ended.append(lambda ended: self._outcomes.watch(ended, hub.loop.now))
         hub.methods.offer(self.status, self.history, self.list_jobs, self.control_queue, self.control_job)
@@ -58,7 +60,7 @@ class MonitorDesk:
             "more_to_come": more_to_come,
             "ending": hub.nodes.are_dismissed,
             "rate": rate,
-            "seconds_left": unfinished / rate if rate and not more_to_come else None,
+            "seconds_left": unfinished / rate if rate and not (more_to_come or self._tasks.is_stuck) else None,
             "nodes": nodes,
             "queues": [queue for keeper in self._keepers for queue in keeper.describe_queues()],
             "failures": self._outcomes.failures.describe(),
@@ -74,9 +76,10 @@ class MonitorDesk:
     def list_jobs(self, call: Call, queue: str, limit: int) -> list[dict[str, Any]]:
         return self._find(queue)[queue].list_jobs(queue, limit)
 
-    def control_queue(self, call: Call, action: Action, queue: str | None) -> dict[str, int]:
+    def control_queue(self, call: Call, action: Action, queue: str | None) -> object:
         """Act on all of a queue's jobs, or on every queue's. Answers how many that touched in each."""
-        return {name: keeper.control(action, name, None) for name, keeper in self._find(queue).items()}
+        self._steering.order(call, action, queue)
+        return LATER
 
     def control_job(self, call: Call, action: Action, queue: str | None, job: int) -> None:
         """With no queue, `job` is one of pyqs's own tasks, in whatever group."""
@@ -90,10 +93,10 @@ class MonitorDesk:
             raise UsageError(f"there is no {_OPEN_TO[action]} {which} to {action}; see `pyqs-manage jobs`")
 
     @property
-    def _keepers(self) -> list[QueueKeeper]:
-        return [self._tasks, *self._hub.keepers]
+    def _keepers(self) -> list[SlicedKeeper]:
+        return [self._tasks, *cast(list[SlicedKeeper], self._hub.keepers)]
 
-    def _find(self, queue: str | None) -> dict[str, QueueKeeper]:
+    def _find(self, queue: str | None) -> dict[str, SlicedKeeper]:
         known = {each["name"]: keeper for keeper in self._keepers for each in keeper.describe_queues()}
         if queue is None:
             return known

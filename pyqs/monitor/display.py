@@ -26,4 +26,5 @@ class Display(Meter):
 def reading_of(snapshot: dict[str, Any]) -> Reading:
     tasks = snapshot["tasks"]
     total = None if snapshot["more_to_come"] else tasks["added"] - tasks["cancelled"]
-    return Reading(tasks["done"], tasks["failed"], total, snapshot["rate"], tasks["running"], len(snapshot["nodes"]))
+    running, nodes, is_stuck = tasks["running"], len(snapshot["nodes"]), snapshot["seconds_left"] is None
+    return Reading(tasks["done"], tasks["failed"], total, snapshot["rate"], running, nodes, is_stuck)

@@ -26,7 +26,7 @@ def running_task(worker: WorkerRecord) -> TaskEntry | None:
 
 
 class TaskQueues:
-    """A `QueueKeeper`."""
+    """A `SlicedKeeper`."""
 
     def __init__(self, hub: Hub, outcomes: Outcomes) -> None:
         self._hub, self._outcomes = hub, outcomes
@@ -37,6 +37,12 @@ class TaskQueues:
     def unfinished(self) -> int:
         ledger = self._ledger
         return ledger.added - ledger.done - ledger.failed - ledger.cancelled
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether some tasks wait for a `resume` or for a node that fits them, which may never come."""
+        waiting = (needs for needs, lane in self._ledger.lanes.items() if lane.ready)
+        return any(queue_name(needs) in self._scheduler.paused or self._scheduler.obstacle(needs) for needs in waiting)
 
     def describe_queues(self) -> list[QueueSummary]:
         ledger = self._ledger
@@ -67,7 +73,7 @@ class TaskQueues:
 
     def list_jobs(self, queue: str, limit: int) -> list[dict[str, Any]]:
         lanes = self._lanes(queue)
-        held = [entry for worker in self._workers() for entry in worker.held.values() if entry.queue in lanes]
+        held = self._held(lanes)
         running = {entry for entry in map(running_task, self._workers()) if entry}
         first_ready = (lane.ready[rank] for lane in lanes for rank in heapq.nsmallest(limit, lane.ready))
         entries = itertools.chain(
@@ -83,14 +89,24 @@ class TaskQueues:
     def control(self, action: Action, queue: str, job: int | None) -> int:
         if action in ("pause", "resume"):
             return self._set_paused(queue, action == "pause")
-        lanes = self._lanes(queue)
         if job is None:
-            entries = [entry for entry in self._ledger.tasks.values() if entry.queue in lanes]
-        else:
-            entries = [entry for entry in [self.find(job)] if entry and entry.queue in lanes]
-        chosen = [entry for entry in entries if entry.state in _STATES_TOUCHED[action]]
-        if job is not None:
-            chosen = [self._cut_out(entry, job) for entry in chosen]
+            return self.apply(action, self.candidates(action, queue))
+        entry = self.find(job)
+        if entry and entry.queue in self._lanes(queue) and entry.state in _STATES_TOUCHED[action]:
+            return self.apply(action, [self._cut_out(entry, job)])
+        return 0
+
+    def candidates(self, action: Action, queue: str) -> list[TaskEntry]:
+        lanes, states = self._lanes(queue), _STATES_TOUCHED[action]
+        found = self._held(lanes) if LEASED in states else []
+        for lane in lanes:
+            for state, entries in (READY, lane.ready), (DELAYED, lane.delayed), (BURIED, lane.buried):
+                if state in states:
+                    found += entries.values()
+        return found
+
+    def apply(self, action: Action, jobs: list[TaskEntry]) -> int:
+        chosen = [entry for entry in jobs if entry.state in _STATES_TOUCHED[action]]
         for entry in chosen:
             if entry.state is not BURIED:
                 self._dispatcher.cancel(entry)
@@ -161,6 +177,9 @@ class TaskQueues:
 
     def _lanes(self, queue: str) -> set[Lane]:
         return {lane for lane in self._ledger.lanes.values() if queue_name(needs_of(lane)) == queue}
+
+    def _held(self, lanes: set[Lane]) -> list[TaskEntry]:
+        return [entry for worker in self._workers() for entry in worker.held.values() if entry.queue in lanes]
 
     def _workers(self) -> Iterator[WorkerRecord]:
         return (worker for node in self._dispatcher.nodes.values() for worker in node.workers.values())

@@ -1,10 +1,11 @@
 import json
 import time
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 
 import pyqs
+from pyqs.monitor.display import reading_of
 from pyqs.wire.address import Address
 from pyqs.wire.channel import Channel
 from tests.support import wait_until
@@ -83,3 +84,32 @@ def test_a_cluster_says_that_it_has_no_hooks():
         for request in ("exit_server",), ("send_data", "x"):
             with pytest.raises(pyqs.Error, match="ends with its script"):
                 channel.call(*request)
+
+
+@pytest.mark.parametrize("action, was_paused", [("cancel", False), ("purge", True)])
+def test_the_server_answers_while_a_long_queue_is_emptied(served, action, was_paused):
+    server = served("for n in range(100_000): add(Task(abs, args=[n], on_error=lambda server, error: None))")
+    server.until(added=100_000)
+    if was_paused:
+        server.call("control_queue", "pause", "tasks")
+    seen = []
+    with ThreadPoolExecutor() as threads, Channel(Address.parse(server.uri)) as channel:
+        channel.call("status")
+        emptying = threads.submit(server.call, "control_queue", action, "tasks")
+        while not emptying.done():
+            seen.append(channel.call("status")["queues"][0])
+    assert emptying.result() == {"tasks": 100_000}
+    assert {queue["paused"] for queue in seen if 0 < queue["ready"] < 100_000} == {True}
+    assert (server.queue()["ready"], server.queue()["paused"]) == (0, was_paused)
+
+
+def test_no_time_left_is_promised_while_a_task_cannot_start(served):
+    server = served("""
+        for n in range(20):
+            add(Task(abs, args=[n]))
+        add(Task(abs, args=[1], group="absent"))
+    """)
+    server.node()
+    snapshot = server.until(done=20)
+    assert snapshot["rate"] and snapshot["seconds_left"] is None
+    assert "left" not in reading_of(snapshot).describe()
