@@ -90,6 +90,17 @@ def test_a_foreground_job_leaves_with_its_last_client_unless_a_background_submit
     assert [grab(worker) for _ in range(3)] == [b"shared", b"wanted again", None]
 
 
+def test_a_job_that_has_ended_leaves_nothing_in_its_function(bench):
+    broker, client = bench.functions, bench.gearman()
+    submit(client, b"foreground", unique=b"a")
+    function = broker.queues[b"f"]
+    broker.submit(function, b"b", b"background", 0, None, b"reducer")
+    assert [(job.background, job.reducer) for job in broker.jobs] == [(False, b""), (True, b"reducer")]
+    for job in list(broker.jobs):
+        broker.cancel(job)
+    assert not (function.foreground or function.reducers or function.uniques or function.clients)
+
+
 def test_a_unique_of_64_bytes_is_kept_whole(bench):
     handle = submit(bench.gearman(), b"x", unique=b"u" * 64)
     assignment = b"\0".join([handle, b"f", b"u" * 64, b"x"])

@@ -53,8 +53,10 @@ class GearmanBroker(Broker[FunctionJob, Function]):
             self.last_id += 1
             job = FunctionJob(function, self.last_id, priority, unique, reducer, body)
             self._admit(job, at)
+            if client is not None:
+                function.foreground.add(job)
         if client is None:
-            job.background = True
+            function.foreground.discard(job)
             self.changed[job.id] = job
         else:
             function.clients.setdefault(job, []).append(client)
@@ -73,8 +75,11 @@ class GearmanBroker(Broker[FunctionJob, Function]):
         self._retire(job, type, data)
         self.space.settle(job)
         self.jobs.remove(job.id)
+        job.queue.reducers.pop(job, None)
         if job.background:
             self.changed[job.id] = job
+        else:
+            job.queue.foreground.remove(job)
 
     def fail(self, job: FunctionJob, summary: str, traceback: str) -> None:
         """Fail a job for its clients. Nobody would hear of a background job's failure, so that is kept."""
@@ -177,7 +182,6 @@ class GearmanBroker(Broker[FunctionJob, Function]):
     def _restore(self, row: Row, at: float | None) -> FunctionJob:
         unique, reducer, losses = row.details
         job = FunctionJob(self.open_queue(row.queue), row.id, row.priority, unique, reducer, row.body)
-        job.background = True
         if losses:
             job.queue.losses[job] = losses
         self._admit(job, at)

@@ -31,7 +31,7 @@ class Worker(Protocol):
 
 
 class FunctionJob(Job):
-    __slots__ = ("background", "id", "reducer", "unique")
+    __slots__ = ("id", "unique")
 
     queue: "Function"
     id: int  # its own field, since a job that is requeued gets a new rank
@@ -40,8 +40,17 @@ class FunctionJob(Job):
         self, function: "Function", id: int, priority: float, unique: bytes, reducer: bytes, body: bytes
     ) -> None:
         Entry.__init__(self, function, (priority, id))
-        self.id, self.body, self.unique, self.reducer = id, body, unique, reducer
-        self.background = False
+        self.id, self.body, self.unique = id, body, unique
+        if reducer:
+            function.reducers[self] = reducer
+
+    @property
+    def background(self) -> bool:
+        return self not in self.queue.foreground
+
+    @property
+    def reducer(self) -> bytes:
+        return self.queue.reducers.get(self, b"")
 
     @property
     def clients(self) -> Sequence[Client]:
@@ -70,9 +79,11 @@ class Function(JobQueue[FunctionJob]):
         super().__init__("gearman", label, on_due)
         self.workers: set[Worker] = set()
         self.sleepers: dict[Worker, None] = {}
-        # Most waiting jobs have neither of these, so they are not fields of the job.
+        # Most waiting jobs have none of these, so they are not fields of the job.
         self.clients: dict[FunctionJob, list[Client]] = {}  # once for each submit
         self.losses: dict[FunctionJob, int] = {}  # of workers
+        self.reducers: dict[FunctionJob, bytes] = {}
+        self.foreground: set[FunctionJob] = set()  # those that no background submit has joined
         self.uniques: dict[Hashable, FunctionJob] = {}
         self.totals = [0] * len(LEVELS)  # queued or running; Gearman's clients never see a buried job
         self.limits = [0] * len(LEVELS)
