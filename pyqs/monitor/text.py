@@ -85,14 +85,19 @@ def failures(groups: list[dict[str, Any]], tracebacks: int | None = None) -> Ite
         yield ""
         yield printable(f"{counted(group['count'], 'failure')} like {group['task']}{where}: {group['error']}")
         if tracebacks is None or place < tracebacks:
-            yield from (f"    {printable(line.expandtabs())}" for line in group["traceback"].splitlines())
+            yield from _indented(group["traceback"])
 
 
 def jobs(listed: list[dict[str, Any]]) -> Iterator[str]:
-    return table(
+    """A line for each job, and then the first traceback that any has."""
+    yield from table(
         [">ID", "STATE", "NOTE", "ERROR"],
         ([str(job["id"]), job["state"], job["note"], _last_line(job.get("error") or "")] for job in listed),
     )
+    if failed := next((job for job in listed if "\n" in (job.get("error") or "").strip()), None):
+        yield ""
+        yield f"Job {failed['id']} failed as follows; --json has every job's error."
+        yield from _indented(failed["error"])
 
 
 def history(rows: Iterable[dict[str, Any]], *, lives: bool = True) -> Iterator[str]:
@@ -132,6 +137,10 @@ def _failure(row: dict[str, Any]) -> Failure:
 
 def _moment(unix_time: float) -> str:
     return time.strftime("%m-%d %H:%M:%S", time.localtime(unix_time))
+
+
+def _indented(traceback: str) -> Iterator[str]:
+    return (f"    {printable(line.expandtabs())}" for line in traceback.strip("\n").splitlines())
 
 
 def _last_line(text: str) -> str:

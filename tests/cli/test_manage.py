@@ -1,12 +1,15 @@
+import fcntl
 import json
 import os
 import re
 import signal
+import socket
 import stat
 
 import greenstalk
 import pytest
 
+from pyqs import config
 from tests.monitor.conftest import served  # noqa: F401
 from tests.monitor.running import write_definition
 from tests.support import is_alive, wait_until
@@ -139,6 +142,16 @@ def test_history_of_a_live_server(served, manage, flags):
     assert "done" not in shown
 
 
+def test_history_says_when_it_has_nothing_to_show(served, manage):
+    served("add(Task(abs, args=[1]))").until(added=1)
+    assert manage("history") == "No task has ended.\n"
+    assert manage("history", "--failed") == "No task has failed.\n"
+    assert manage("history", "--json") == "[\n]\n"
+    assert "no task 1 is known to have ended" in manage("history", "--task", 1, status=2)
+    assert "is a queue" in manage("history", "beanstalk:mail", status=2)
+    assert "is a queue" in manage("rerun", "gearman:resize", 1, status=2)
+
+
 def test_history_and_rerun_from_the_journal_of_a_finished_run(write, start, manage, tmp_path):
     body = """
         def inside():
@@ -189,6 +202,15 @@ def test_the_uri_is_needed_only_when_there_is_a_choice(serve, manage, tmp_path, 
     assert manage("process", "stop") == f"stopped {second.pid}\n"
     second.succeed()
     assert manage("process", "--json") == "[]\n"
+
+
+def test_a_record_in_another_format_is_cleared_only_once_its_process_has_gone(manage):
+    path = config.directory("state", "processes", socket.gethostname()) / "1-1.json"
+    with path.open("w") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        print('{"format": 99}', file=file, flush=True)
+        assert manage("process", "clear") == "cleared 0 records\n"
+    assert manage("process", "clear") == "cleared 1 record\n"
 
 
 def test_a_detached_run_is_found_and_stopped(write, start, manage):

@@ -83,3 +83,10 @@ def test_a_reading_in_words(reading, words):
 
 def test_users_text_cannot_steer_a_terminal():
     assert text.printable("größe\x1b[2J\n\udc80") == "größe\\x1b[2J\\n\\udc80"
+
+
+def test_a_list_of_jobs_ends_with_the_first_traceback():
+    errors = "its worker buried it", "Traceback:\n  in upper\nKeyError: 1", "Traceback:\n  in lower\nKeyError: 2"
+    lines = list(text.jobs([{"id": n, "state": "buried", "note": "", "error": e} for n, e in enumerate(errors)]))
+    assert lines[-4].startswith("Job 1 failed")
+    assert lines[-3:] == ["    Traceback:", "      in upper", "    KeyError: 1"]

@@ -38,6 +38,8 @@ def running_servers() -> list[registry.Record]:
 
 def means_a_server(source: str | None) -> bool:
     """Whether URI_OR_JOURNAL, which may have been left out, stands for a running server."""
+    if source and source.startswith(_QUEUE_PREFIXES) and not os.path.exists(source):
+        raise UsageError(f"{source} is a queue, not a server or a journal; `pyqs-manage jobs` and `retry` take queues")
     return bool(running_servers()) if source is None else ":" in source and not os.path.exists(source)
 
 

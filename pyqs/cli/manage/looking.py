@@ -64,22 +64,29 @@ def _history(options: argparse.Namespace) -> None:
         rows = (row for row in rows if row["state"] == "failed")
     if options.task is not None:
         rows = (row for row in rows if 0 <= options.task - row["id"] < row.get("count", 1))
+    first = next(rows, None)  # a source that cannot be read raises here, before anything is printed
+    if first:
+        rows = itertools.chain([first], rows)
+    elif not options.json:
+        outcome = "failed" if options.failed else "ended"
+        if options.task is not None:
+            raise UsageError(
+                f"no task {options.task} is known to have {outcome}; `pyqs-manage jobs` lists the unfinished"
+            )
+        print(f"No task has {outcome}.")
+        return
     _print(_json_array(rows) if options.json else text.history(rows, lives=not options.failed))
 
 
 def _rows(source: str | None, key: str | None) -> Iterator[dict[str, Any]]:
-    """A source that cannot be read raises here, before anything is printed."""
-    if means_a_server(source):
-        rows = _rows_of_server(source, key)
-    else:
-        from pyqs.journal.reading import find_journal, history
+    from pyqs.journal.reading import find_journal, history
 
-        path = find_journal(source)
-        if str(path) != source:
-            log.warning("from the journal %s", path)
-        rows = history(path)
-    first = next(rows, None)
-    return itertools.chain([first], rows) if first else rows
+    if means_a_server(source):
+        return _rows_of_server(source, key)
+    path = find_journal(source)
+    if str(path) != source:
+        log.warning("from the journal %s", path)
+    return history(path)
 
 
 def _rows_of_server(uri: str | None, key: str | None) -> Iterator[dict[str, Any]]:
