@@ -117,7 +117,7 @@ class _Parts:
 
         user_code.version()  # reads the user's modules now, before they can be edited
         hub = Hub(self._address, grace=grace)
-        client = Client(hub.link(), "Cluster", console=Console(label_output))
+        client = Client(hub.link(), console=Console(label_output))
         client.on_close = self.close
         hub.start(listening=False)
         self._serving.set_result((hub, client))

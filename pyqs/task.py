@@ -120,6 +120,7 @@ class NamedTask:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UsageError(f"a NamedTask's data must be bytes, not {type(data).__name__}; encode it first")
         _check_hooks(hook, on_error)
+        make_terms(priority)  # which checks it
         self.name, self.data, self.priority = name, bytes(data), priority
         self.hook, self.on_error = hook, on_error
 

@@ -63,7 +63,6 @@ class Client:
     def __init__(
         self,
         link: Link,
-        name: str,
         *,
         packer: Packer | None = None,
         console: Console | None = None,
@@ -89,7 +88,7 @@ class Client:
         self.waiting = Waiting()
         _clients.add(self)
         link.on_notice = self._route
-        link.tell("own", name, False, inside)
+        link.tell("own", False, inside)
         self._log_level = LogLevelWatch(link)
         self._thread.start()
 

@@ -22,7 +22,8 @@ class Console:
                 task = f"task {number}" if number else "worker"
                 label = f"[{task}: {note} on {host}] " if note else f"[{task} on {host}] "
                 if stream == "log":
-                    _log(text, number, note, host)
+                    if unhandled := _log(text, number, note, host):
+                        self._write("stderr", label if self._labels else "", unhandled + "\n")
                 else:
                     self._write(stream, label if self._labels else "", text)
             for file in sys.stdout, sys.stderr:
@@ -39,13 +40,20 @@ class Console:
             getattr(sys, stream).write(start + body.replace("\n", f"\n{label}") + end)
 
 
-def _log(text: str, number: int, note: str | None, host: str) -> None:
-    """Hand a record to the logger that it would have had here, so that the owner's set-up decides."""
+def _log(text: str, number: int, note: str | None, host: str) -> str | None:
+    """Hand a record to the logger that it would have had here, so that the owner's set-up decides.
+
+    With no set-up, it returns the text that `logging` would have printed, to be labelled with its task.
+    """
     with suppress(ValueError):  # two processes of one task wrote long records at once
         record = logging.makeLogRecord(json.loads(text) | {"task": number, "task_note": note, "host": host})
         logger = logging.getLogger(None if record.name == "root" else record.name)
         if logger.isEnabledFor(record.levelno):
-            logger.handle(record)
+            if logger.hasHandlers() or not (fallback := logging.lastResort):
+                logger.handle(record)
+            elif not logger.disabled and record.levelno >= fallback.level and logger.filter(record):
+                return fallback.format(record)
+    return None
 
 
 class LogLevelWatch:

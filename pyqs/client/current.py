@@ -127,7 +127,7 @@ class TaskClient(Client):
     future_class = _ChildFuture
 
     def __init__(self, link: Link, scope: Scope) -> None:
-        super().__init__(link, f"a task on {scope.host}", packer=_TaskPacker(scope), inside=scope.worker)
+        super().__init__(link, packer=_TaskPacker(scope), inside=scope.worker)
         self.waiting = _Loan(self, scope)
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:

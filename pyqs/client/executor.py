@@ -163,7 +163,7 @@ def connect(uri: str, key: str | os.PathLike[str] | None = None, *, patience: fl
     address = Address.parse(uri)
     link = RemoteLink(address, os.fspath(key) if key else None, patience)
     link.open(wait=False)
-    executor = Executor(Client(link, f"{os.uname().nodename}:{os.getpid()}"))
+    executor = Executor(Client(link))
     executor.uri = address.uri
     executor._shut_down_when_forgotten()
     return executor

@@ -52,7 +52,7 @@ class Runner:
         self._stopping = self._was_terminated = False
         self.link.on_notice = lambda notice, blobs: self._inbox.put((notice, blobs))
         self.link.routes["demand"] = self._on_demand
-        self.link.tell("own", "the definition", True, None)
+        self.link.tell("own", True, None)
         self.link.tell("watch")
         hub.dispatcher.on_hold = True  # until `main` has set its initialization tasks
         hub.methods.offer(self.hold, self.exit_server, self.send_data)

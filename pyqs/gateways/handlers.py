@@ -59,7 +59,7 @@ class Handlers:
 
     @cached_property
     def _client(self) -> Client:
-        return Client(self._hub.link(), "the gateways")
+        return Client(self._hub.link())
 
     def _feed(self) -> None:
         turns, cpus = self._turns, self._hub.dispatcher.cpus

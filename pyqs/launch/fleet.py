@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 
 from pyqs.errors import ClusterBroken, Error
@@ -12,7 +11,7 @@ from pyqs.launch.local import LocalLauncher
 
 log = logging.getLogger("pyqs")
 
-_STOP_SECONDS = 4
+_STOP_SECONDS, _KILL_SECONDS = 2.5, 1
 
 
 class Fleet:
@@ -21,7 +20,7 @@ class Fleet:
     def __init__(self, target: Target, on_all_lost: Callable[[ClusterBroken], None]) -> None:
         self._target, self._on_all_lost = target, on_all_lost
         self._changed = threading.Condition()
-        self._running: dict[Launcher, threading.Thread] = {}
+        self._running: set[Launcher] = set()
         self._failures: list[str] = []
         self._any_up = self._stopping = False
 
@@ -29,9 +28,8 @@ class Fleet:
         with self._changed:
             for node in nodes:
                 launcher = self._launcher(node)
-                thread = threading.Thread(target=self._keep, args=[launcher], name="pyqs-launch", daemon=True)
-                self._running[launcher] = thread
-                thread.start()
+                self._running.add(launcher)
+                threading.Thread(target=self._keep, args=[launcher], name="pyqs-launch", daemon=True).start()
 
     def wait_for_first(self) -> None:
         """Return when one node is up, and raise if none can be."""
@@ -43,13 +41,15 @@ class Fleet:
     def stop(self) -> None:
         with self._changed:
             self._stopping = True
-            running = dict(self._running)
+            running = list(self._running)
         for launcher in running:
             launcher.stop()
-        deadline = time.monotonic() + _STOP_SECONDS
-        for thread in running.values():
-            if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+        # No timer thread does the killing: this may run at exit, when Python 3.12 starts none.
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running, _STOP_SECONDS)
+            for launcher in self._running:
+                launcher.kill()
+            self._changed.wait_for(lambda: not self._running, _KILL_SECONDS)
 
     def _launcher(self, node: Node) -> Launcher:
         if node.is_local:
@@ -68,7 +68,7 @@ class Fleet:
             log.exception("internal error; please report it")
             failure = f"{launcher.name}: {error!r}"
         with self._changed:
-            del self._running[launcher]
+            self._running.remove(launcher)
             self._changed.notify_all()
             if self._stopping:
                 return

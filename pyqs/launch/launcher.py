@@ -1,6 +1,5 @@
 """What every way of starting nodes has in common."""
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,7 +38,10 @@ class Launcher(Protocol):
         """
 
     def stop(self) -> None:
-        """Make `run` end the node and return, within a few seconds. This does not wait."""
+        """Make `run` end the node and return. This does not wait."""
+
+    def kill(self) -> None:
+        """Make `run` return at once, since `stop` has not been enough."""
 
 
 class Restarts:
@@ -54,10 +56,3 @@ class Restarts:
         self._deaths = self._deaths + 1 if now - self._born < _HEALTHY_SECONDS else 1
         self._born = now
         return self._deaths <= _RESTARTS
-
-
-def as_last_resort(seconds: float, action: Callable[[], object]) -> None:
-    """Call `action` after that long, unless this process has ended by then."""
-    timer = threading.Timer(seconds, action)
-    timer.daemon = True
-    timer.start()

@@ -14,12 +14,11 @@ from typing import Any
 
 from pyqs.errors import Error
 from pyqs.launch.description import Node
-from pyqs.launch.launcher import Restarts, Target, as_last_resort
+from pyqs.launch.launcher import Restarts, Target
 from pyqs.node.signals import describe_exit
 
 log = logging.getLogger("pyqs")
 
-_STOP_SECONDS = 2
 _PACKAGE_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
@@ -78,7 +77,10 @@ class LocalLauncher:
                 return
             self._stopping = True
             self._cut_lifeline()
-        as_last_resort(_STOP_SECONDS, self._process.kill)
+
+    def kill(self) -> None:
+        if not self._failure:
+            self._process.kill()
 
     def _spawn(self) -> None:
         node, target = self._node, self._target

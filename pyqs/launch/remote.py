@@ -17,7 +17,7 @@ from pyqs.errors import Error, Unreachable
 from pyqs.launch import bundle, hosts, script
 from pyqs.launch.description import Node
 from pyqs.launch.host import boot, job
-from pyqs.launch.launcher import Restarts, Target, as_last_resort
+from pyqs.launch.launcher import Restarts, Target
 from pyqs.launch.multiplexer import Multiplexer
 from pyqs.launch.pipe import Pipe
 from pyqs.launch.sbatch import sbatch_flags
@@ -29,7 +29,6 @@ from pyqs.wire.loop import Loop
 log = logging.getLogger("pyqs")
 
 _BOOT = ["-P", "-c", "import marshal, sys; exec(marshal.load(sys.stdin.buffer))", "pyqs"]
-_STOP_SECONDS = 3
 _DIAL_SECONDS = 5
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
 
@@ -71,7 +70,11 @@ class RemoteLauncher:
         if visit := self._visit:
             visit.dismiss()
         # Once there is a keeper, it is worth a short wait to tell it, or it would wait out its patience.
-        as_last_resort(_STOP_SECONDS if self._folder else 0, self._shell.cancel)
+        if not self._folder:
+            self.kill()
+
+    def kill(self) -> None:
+        self._shell.cancel()
 
     def _keep_one(self, on_up: Callable[[], None]) -> None:
         """One keeper's life, over as many connections as it takes."""

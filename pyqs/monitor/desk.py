@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from pyqs.errors import UsageError
 from pyqs.monitor.outcomes import Outcomes
-from pyqs.monitor.steering import SlicedKeeper, Steering
+from pyqs.monitor.steering import Steering
 from pyqs.monitor.task_queues import TaskQueues, running_task
 from pyqs.server.hub import Hub
-from pyqs.server.keeper import Action
+from pyqs.server.keeper import Action, QueueKeeper
 from pyqs.server.records import NodeRecord
 from pyqs.server.scheduler import queue_name
 from pyqs.wire.endpoint import LATER, Call
@@ -93,10 +93,10 @@ class MonitorDesk:
             raise UsageError(f"there is no {_OPEN_TO[action]} {which} to {action}; see `pyqs-manage jobs`")
 
     @property
-    def _keepers(self) -> list[SlicedKeeper]:
-        return [self._tasks, *cast(list[SlicedKeeper], self._hub.keepers)]
+    def _keepers(self) -> list[QueueKeeper]:
+        return [self._tasks, *self._hub.keepers]
 
-    def _find(self, queue: str | None) -> dict[str, SlicedKeeper]:
+    def _find(self, queue: str | None) -> dict[str, QueueKeeper]:
         known = {each["name"]: keeper for keeper in self._keepers for each in keeper.describe_queues()}
         if queue is None:
             return known

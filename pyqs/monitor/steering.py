@@ -3,7 +3,6 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any, Protocol
 
 from pyqs.errors import Error
 from pyqs.server.keeper import Action, QueueKeeper
@@ -15,18 +14,10 @@ log = logging.getLogger("pyqs")
 _JOBS_PER_TURN = 2000
 
 
-class SlicedKeeper(QueueKeeper, Protocol):
-    def candidates(self, action: Action, queue: str) -> list[Any]:
-        """The jobs that `cancel`, `purge` or `retry` would touch now, running ones first."""
-
-    def apply(self, action: Action, jobs: list[Any]) -> int:
-        """Act on those that are still open to it. Returns how many jobs that touched."""
-
-
 class Steering:
     """Commands run one after another, so none sees a queue that another is half way through."""
 
-    def __init__(self, loop: Loop, find: Callable[[str | None], dict[str, SlicedKeeper]]) -> None:
+    def __init__(self, loop: Loop, find: Callable[[str | None], dict[str, QueueKeeper]]) -> None:
         self._loop, self._find = loop, find
         self._commands: deque[tuple[Call, Generator[None, None, dict[str, int]]]] = deque()
 
@@ -56,7 +47,7 @@ class Steering:
         return touched
 
 
-def _in_slices(keeper: SlicedKeeper, action: Action, queue: str) -> Generator[None, None, int]:
+def _in_slices(keeper: QueueKeeper, action: Action, queue: str) -> Generator[None, None, int]:
     jobs = deque(keeper.candidates(action, queue))
     # Workers must not start the jobs that are yet to be removed.
     holds = action != "retry" and len(jobs) > _JOBS_PER_TURN and not _is_paused(keeper, queue)

@@ -26,7 +26,7 @@ def running_task(worker: WorkerRecord) -> TaskEntry | None:
 
 
 class TaskQueues:
-    """A `SlicedKeeper`."""
+    """A `QueueKeeper`."""
 
     def __init__(self, hub: Hub, outcomes: Outcomes) -> None:
         self._hub, self._outcomes = hub, outcomes

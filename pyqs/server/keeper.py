@@ -29,3 +29,9 @@ class QueueKeeper(Protocol):
         `cancel` ends waiting and running jobs, `purge` drops waiting and buried ones, `retry` makes
         buried ones ready.
         """
+
+    def candidates(self, action: Action, queue: str) -> list[Any]:
+        """The jobs that `cancel`, `purge` or `retry` would touch now, running ones first."""
+
+    def apply(self, action: Action, jobs: list[Any]) -> int:
+        """Act on those that are still open to it. Returns how many jobs that touched."""

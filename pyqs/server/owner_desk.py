@@ -61,9 +61,9 @@ class OwnerDesk:
         methods.offer(self.own, self.submit, self.withdraw, self.cancel, self.is_running, self.watch)
         methods.offer(self.set_log_level, self.output)
 
-    def own(self, call: Call, name: str, keeps_failures: bool, inside: tuple[str, int] | None) -> None:
+    def own(self, call: Call, keeps_failures: bool, inside: tuple[str, int] | None) -> None:
         assert call.session
-        owner = Owner(next(self._numbers), name, keeps_failures)
+        owner = Owner(next(self._numbers), keeps_failures)
         worker = self._workers.find(*inside) if inside else None
         self._seats[owner.number] = call.session.user = _Seat(owner, call.session, worker)
         call.session.may_be_silent = True

@@ -16,7 +16,6 @@ class Owner:
     """Whoever submits tasks and gets their outcomes: a definition, a `Cluster`, a client or a running task."""
 
     number: int
-    name: str
     keeps_failures: bool = False  # failed tasks stay in the space, buried, so that they can be retried
     parent: "Owner | None" = None  # for a running task, the owner at the top of its family
     depth: int = 0

@@ -63,6 +63,10 @@ def explain(error: OSError, address: Address) -> Refused | Unreachable:
         return Refused(f"there is no host named {address.host}; check the URI")
     if isinstance(error, PermissionError) and address.path:
         return Refused(f"the socket {address} belongs to another user")
+    if isinstance(error, TimeoutError):
+        return Unreachable(
+            f"cannot reach a server at {address}: it timed out; check the URI"
+        )
     return Unreachable(f"cannot reach a server at {address}: {error.strerror or error}")
 
 

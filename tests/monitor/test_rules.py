@@ -54,7 +54,7 @@ def test_endless_kinds_of_failure_are_counted_in_few_groups():
 def test_history_is_bounded_and_successes_do_not_push_out_a_failure():
     ledger, outcomes = Ledger(Space()), Outcomes(0)
     worker = WorkerRecord(NodeRecord("id", 1, "lab1", 1), 1)
-    ledger.add(Owner(0, "test"), [(n, 1, SINGLE, b"", (), DEFAULT_TERMS, None, None) for n in range(1, 30_001)], 0)
+    ledger.add(Owner(0), [(n, 1, SINGLE, b"", (), DEFAULT_TERMS, None, None) for n in range(1, 30_001)], 0)
     failure = Failure("raised", "KeyError", "'x'")
     outcomes.watch([Ended(e, b"", NO_CARGO, failure if e.id == 1 else None, worker) for e in ledger.tasks.values()], 1)
     rows = outcomes.history(0)
@@ -64,7 +64,7 @@ def test_history_is_bounded_and_successes_do_not_push_out_a_failure():
 
 def test_results_from_a_journal_do_not_count_in_the_rate():
     ledger, outcomes = Ledger(Space()), Outcomes(0)
-    ledger.add(Owner(0, "test"), [(1, 500, 0, b"", (), DEFAULT_TERMS, None, None)], 0)
+    ledger.add(Owner(0), [(1, 500, 0, b"", (), DEFAULT_TERMS, None, None)], 0)
     outcomes.watch([Ended(ledger.tasks[1], b"", NO_CARGO, None, None)], 1)
     assert outcomes.throughput.rate(2, enough=1) == 0
 

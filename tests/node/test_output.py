@@ -59,3 +59,15 @@ def test_a_flood_is_cut_and_says_so(capsys):
     out, err = capsys.readouterr()
     assert len(re.sub(r"\[task.*?\] ", "", out)) < 30_000_000
     assert "too much output" in err
+
+
+def test_with_no_logging_set_up_a_warning_names_its_task(script):
+    program = script("""
+        import logging, pyqs
+        def work():
+            logging.getLogger("model").warning("did not converge")
+        with pyqs.Cluster(1) as cluster:
+            cluster.submit(work).result()
+    """)
+    assert program.succeed() == ""
+    assert program.stderr.startswith("[task 1: work on ") and program.stderr.endswith("] did not converge\n")

@@ -22,7 +22,7 @@ class Core:
         self.space = Space()
         self.dispatcher = Dispatcher(self.space)
         self.ledger = self.dispatcher.ledger
-        self.owner = Owner(0, "test")
+        self.owner = Owner(0)
         self.next_number = 1
 
     def add(self, count=1, owner=None, number=None, **terms):
@@ -141,7 +141,7 @@ def test_a_task_that_waits_for_a_gpu_holds_up_none_that_needs_only_a_cpu():
 
 def test_owners_share_the_workers_at_equal_priority():
     core = Core()
-    workers, other = core.join("a", cpus=4), Owner(1, "other")
+    workers, other = core.join("a", cpus=4), Owner(1)
     for owner in core.owner, other:
         for _ in range(50):
             core.add(owner=owner)
