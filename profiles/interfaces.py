@@ -3,10 +3,12 @@
 import json
 import multiprocessing
 import os
+import statistics
 import subprocess
 import threading
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import joblib
 from harness import BIN, check, median_of, server, table, timed, use_scratch_home
@@ -86,8 +88,14 @@ def status_seconds(count):
         return seconds
 
 
-def through_joblib(items):
-    return joblib.Parallel(n_jobs=2)(joblib.delayed(echo)(item) for item in items)
+def through_joblib(backend, items):
+    return joblib.Parallel(n_jobs=2, backend=backend)(joblib.delayed(echo)(item) for item in items)
+
+
+def joblib_rates(*backends):
+    """In turns, since they differ by less than the machine drifts."""
+    rounds = [[rate(100_000, partial(through_joblib, backend)) for backend in backends] for _ in range(5)]
+    return map(statistics.median, zip(*rounds, strict=True))
 
 
 if __name__ == "__main__":
@@ -98,9 +106,9 @@ if __name__ == "__main__":
         peer = rate(20_000, lambda items: [future.result() for future in [pool.submit(echo, n) for n in items]])
     with multiprocessing.Pool(2) as pool:
         pool_imap = rate(50_000, lambda items: pool.imap(echo, items))
-    loky = rate(100_000, through_joblib)
-    with pyqs.Cluster(2) as cluster, joblib.parallel_config(backend=cluster.joblib_backend()):
-        imap, ours = rate(2_000_000, lambda items: cluster.imap(echo, items)), rate(100_000, through_joblib)
+    with pyqs.Cluster(2) as cluster:
+        imap = rate(2_000_000, lambda items: cluster.imap(echo, items))
+        loky, ours = joblib_rates("loky", cluster.joblib_backend())
     bare = median_of(3, lambda: hooks(definition, 300_000, "--no-journal", "--no-progress"))
     journalled = median_of(3, lambda: hooks(definition, 300_000, "--no-progress"))
     watched = median_of(3, lambda: hooks(definition, 300_000, "--dashboard", DASHBOARD_PORT))
