@@ -1,8 +1,10 @@
 """pyqs-server"""
 
 import argparse
+import contextlib
 import gc
 import os
+import resource
 import signal
 import socket
 import sys
@@ -32,6 +34,7 @@ from pyqs.wire.acl import AccessList
 from pyqs.wire.address import LOOPBACK, Address
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_DESCRIPTORS = 65536
 _EVERY_INTERFACE = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
 
 
@@ -105,6 +108,7 @@ def _with_defaults(parser: argparse.ArgumentParser, argv: list[str], defaults: d
 
 def _serve(definition: Definition, options: argparse.Namespace, args: argparse.Namespace) -> int:
     gateways.switch_user(options.user)  # before any key, log or journal is opened
+    _allow_many_connections()
     log.setLevel(options.log_level.upper())
     if options.log_file and not options.detach:
         log_to_file(options.log_file)
@@ -138,6 +142,14 @@ def _serve(definition: Definition, options: argparse.Namespace, args: argparse.N
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, lambda *_: runner.terminate())
     return runner.run(definition.main, args)
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than the one that it shows
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _open_doors(runner: Runner, options: argparse.Namespace) -> None:

@@ -1,13 +1,13 @@
-"""A session with a server in another process: one thread posts, one polls, and one hauls large values.
+"""A session with a server in another process: one thread posts, one polls, and two haul large values.
 
-Messages keep their order, except that a task does not wait for a large value that it has no need of.
+Messages keep their order, except that no task and no outcome waits for a large value that it has no need of.
 """
 
 import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from queue import SimpleQueue
 
@@ -19,8 +19,9 @@ from pyqs.wire.channel import Channel
 from pyqs.wire.identity import identity
 from pyqs.wire.link import Link
 from pyqs.wire.messages import task_label
+from pyqs.wire.pool import BULKY
 from pyqs.wire.redial import Redialler
-from pyqs.wire.session import Request
+from pyqs.wire.session import Notice, Request
 
 _GOODBYE_SECONDS = 1
 _LIGHT_BYTES = 1024 * 1024  # the most that is uploaded in the way of other tasks
@@ -43,6 +44,9 @@ class RemoteLink(Link):
         self._hauls = Redialler(address, key, patience)
         self._to_haul: deque[tuple[list[Request], list[Blob]]] = deque()  # the first is on its way
         self._haul_bell: SimpleQueue[None] = SimpleQueue()
+        self._downloads = Redialler(address, key, patience)
+        self._to_download: SimpleQueue[tuple[Notice, list[str]] | None] = SimpleQueue()
+        self._downloading: deque[str] = deque()  # the blobs of those notices
         self._posting = threading.Lock()
         self._sent = 0
         self._bell: SimpleQueue[None] = SimpleQueue()
@@ -56,8 +60,8 @@ class RemoteLink(Link):
         self._polls.call("open", self._name, identity())
         self._polls.patience = self._patience
         self._sender.start()
-        threading.Thread(target=self._until_lost, args=[self._poll], name="pyqs-poll", daemon=True).start()
-        threading.Thread(target=self._until_lost, args=[self._haul], name="pyqs-haul", daemon=True).start()
+        for name, work in ("poll", self._poll), ("haul", self._haul), ("download", self._download):
+            threading.Thread(target=self._until_lost, args=[work], name=f"pyqs-{name}", daemon=True).start()
 
     def close(self, reason: str = "left") -> None:
         self.tell("goodbye", reason)
@@ -78,9 +82,9 @@ class RemoteLink(Link):
 
     def _end(self, error: Error) -> None:
         if self._ended.acquire(blocking=False):
-            self._posts.close()
-            self._polls.close()
-            self._hauls.close()
+            for line in self._posts, self._polls, self._hauls, self._downloads:
+                line.close()
+            self._to_download.put(None)
             self._fail_questions(error)
             self._haul_bell.put(None)
             self._wake_sender()
@@ -165,6 +169,19 @@ class RemoteLink(Link):
     def _poll(self) -> None:
         received = 0
         while True:
-            for notice, refs in self._polls.call("poll", self._name, received):
-                self._receive(notice, tuple(filter(None, (freight.download(self._polls.call, ref) for ref in refs))))
+            for notice, sizes in self._polls.call("poll", self._name, received, list(self._downloading)):
+                if notice[0] == "outcomes" and max(sizes.values(), default=0) > BULKY:
+                    self._downloading += sizes
+                    self._to_download.put((notice, list(sizes)))
+                else:
+                    self._receive_with_blobs(self._polls, notice, sizes)
                 received += 1
+
+    def _download(self) -> None:
+        for notice, refs in iter(self._to_download.get, None):
+            self._receive_with_blobs(self._downloads, notice, refs)
+            for _ in refs:
+                self._downloading.popleft()
+
+    def _receive_with_blobs(self, line: Redialler, notice: Notice, refs: Iterable[str]) -> None:
+        self._receive(notice, tuple(filter(None, (freight.download(line.call, ref) for ref in refs))))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pyqs.errors import Error, Refused
-from pyqs.wire import identity
+from pyqs.wire import blobs, identity
 from pyqs.wire.blobs import Blob
 from pyqs.wire.endpoint import LATER, Call, Connection, Methods
 from pyqs.wire.loop import Loop
@@ -79,6 +79,7 @@ class _RemoteSession(Session):
         self.received = 0
         self.acknowledged = 0
         self.outbox: list[tuple[Notice, tuple[Blob, ...]]] = []
+        self.kept: list[Blob | None] = []  # of acknowledged notices
         self.poll: Call | None = None
         self._unsent = unsent
 
@@ -98,7 +99,7 @@ class _RemoteSession(Session):
     def answer_poll(self) -> None:
         if self.poll:
             batch = self.outbox[:_NOTICES_PER_POLL]
-            self.poll.reply([(notice, [blob.id for blob in cargo]) for notice, cargo in batch])
+            self.poll.reply([(notice, {blob.id: len(blob.view) for blob in cargo}) for notice, cargo in batch])
             self.poll = None
 
 
@@ -139,8 +140,10 @@ class Sessions:
         assert call.connection
         call.connection.uploads.clear()
 
-    def poll(self, call: Call, name: str, received: int) -> object:
+    def poll(self, call: Call, name: str, received: int, downloading: list[str]) -> object:
+        """Answers with notices, each with its blobs' sizes. The peer still needs the blobs in `downloading`."""
         session = self._heard_from(call, name)
+        session.kept = [blobs.known.get(blob_id) for blob_id in downloading]
         del session.outbox[: max(0, received - session.acknowledged)]
         session.acknowledged = max(received, session.acknowledged)
         session.poll = call

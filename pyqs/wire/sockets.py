@@ -64,9 +64,7 @@ def explain(error: OSError, address: Address) -> Refused | Unreachable:
     if isinstance(error, PermissionError) and address.path:
         return Refused(f"the socket {address} belongs to another user")
     if isinstance(error, TimeoutError):
-        return Unreachable(
-            f"cannot reach a server at {address}: it timed out; check the URI"
-        )
+        return Unreachable(f"cannot reach a server at {address}: it timed out; check the URI")
     return Unreachable(f"cannot reach a server at {address}: {error.strerror or error}")
 
 

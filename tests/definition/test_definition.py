@@ -189,6 +189,18 @@ def main(server, args):
     assert "how large" in start("pyqs-server", path, "--help").succeed()
 
 
+def test_a_server_makes_room_for_thousands_of_workers(run):
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    try:
+        server = run("import resource; print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert int(server.succeed()) > 1024 or hard == 1024
+
+
 def test_ctrl_c_ends_the_server_and_its_nodes(define, serve, start, tmp_path):
     server = serve(define("server.queue.add(Task(lambda: (os.mkdir('on'), time.sleep(600))))"), "--execute-node", 1)
     wait_until((tmp_path / "on").exists)

@@ -289,6 +289,20 @@ def test_a_clients_upload_holds_up_none_of_its_small_tasks(stalled_upload, serve
     assert (large.result(30), more[0].result(30)) == (16 * MB, 8 * MB)
 
 
+def test_a_clients_download_holds_up_none_of_its_small_results(server_relay):
+    server_relay.flowing.clear()
+    server_relay.stall_after = 2 * MB
+    with pyqs.connect(server_relay.uri) as client:
+        try:
+            large = client.submit(lambda: bytes(range(256)) * (MB // 8))
+            wait_until(lambda: server_relay.down > 2 * MB)
+            assert [client.submit(abs, -n).result(10) for n in range(20)] == list(range(20))
+            assert not large.done()
+        finally:
+            server_relay.flowing.set()
+        assert large.result(30) == bytes(range(256)) * (MB // 8)
+
+
 def test_an_upload_that_breaks_starts_again_and_loses_no_task(server_relay, monkeypatch):
     call, pieces = Channel.call, itertools.count()
 

@@ -1,11 +1,9 @@
 """The beanstalk and Gearman gateways."""
 
 import argparse
-import contextlib
 import os
 import pwd
 import re
-import resource
 import signal
 from pathlib import Path
 
@@ -15,7 +13,6 @@ from pyqs.wire.address import LOOPBACK, Address
 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]*)):)?(?P<port>[0-9]{1,5})")
 _LARGEST_JOB = 512 << 20  # SQLite takes no row of a gigabyte
-_DESCRIPTORS = 65536
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +44,6 @@ def attach(runner: Runner, options: argparse.Namespace) -> None:
         raise UsageError(f"--max-job-size must be from 0 to {_LARGEST_JOB} bytes, not {size}")
     if options.job_retries < 0:
         raise UsageError(f"--job-retries must be 1 or more, or 0 for no limit, not {options.job_retries}")
-    _allow_many_connections()
     folder = Path(options.journal).absolute() if options.journal else None
     settings = Settings(beanstalk, gearman, size, options.job_retries, not options.no_journal, folder, sync_interval)
     service = Service(runner, settings)
@@ -83,11 +79,3 @@ def _address(flag: str, value: str | int | None) -> Address | None:
     if match := _ADDRESS.fullmatch(text):
         return Address(match["ipv6"] or match["host"] or LOOPBACK, int(match["port"]))
     raise UsageError(f"{flag} takes PORT, HOST:PORT or unix:PATH, not {text!r}")
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than the one that it shows
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
