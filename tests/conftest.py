@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import textwrap
 import time
 
@@ -13,6 +14,8 @@ from tests.tasks import Gate
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+# A shell starts background jobs with SIGINT ignored, which the programs that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

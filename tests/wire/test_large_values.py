@@ -289,7 +289,8 @@ def test_a_clients_upload_holds_up_none_of_its_small_tasks(stalled_upload, serve
     assert (large.result(30), more[0].result(30)) == (16 * MB, 8 * MB)
 
 
-def test_a_clients_download_holds_up_none_of_its_small_results(server_relay):
+def test_a_clients_download_holds_up_none_of_its_small_results(server_relay, monkeypatch):
+    monkeypatch.setattr("pyqs.wire.blobs.adopt", lambda blob_id, path: None)  # as on another host
     server_relay.flowing.clear()
     server_relay.stall_after = 2 * MB
     with pyqs.connect(server_relay.uri) as client:
