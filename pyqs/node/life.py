@@ -4,10 +4,10 @@ import atexit
 import contextlib
 import faulthandler
 import importlib.util
-import logging
 import os
 import sys
 import threading
+from pathlib import Path
 
 from pyqs.node import board as at
 from pyqs.node import output
@@ -18,6 +18,11 @@ from pyqs.packing.failures import user_traceback
 
 CANNOT_LOAD = 78
 """The exit status of a worker that could not import a `--load` file."""
+
+
+def complaint_of(node_scratch: str, number: int) -> Path:
+    """Where such a worker says why. The supervisor shows the first, and ends the others before they can."""
+    return Path(node_scratch, f"complaint-{number}")
 
 
 def live(settings: NodeSettings, scratch: str, number: int, fds: list[int]) -> int:
@@ -35,8 +40,8 @@ def live(settings: NodeSettings, scratch: str, number: int, fds: list[int]) -> i
         try:
             _load(path)
         except BaseException as error:
-            if number == 1:
-                logging.getLogger("pyqs").error("cannot load %s:\n%s", path, user_traceback(error))
+            text = f"cannot load {path}:\n{user_traceback(error)}"
+            complaint_of(scratch, number).write_text(text, errors="backslashreplace")
             return CANNOT_LOAD
     board.cells[at.PHASE] = at.IDLE
     output.capture(stdout, stderr, worker.running_task)

@@ -184,8 +184,9 @@ class Supervisor:
         ward.ended(status)
         Disk().remove_if_possible(worker.scratch_of(self._scratch, ward.number))
         phase = ward.cells[at.PHASE]
-        if status == life.CANNOT_LOAD and phase == at.LOADING:
-            self._finish(2)  # the worker has said why
+        if status == life.CANNOT_LOAD and (complaint := life.complaint_of(self._scratch, ward.number)).exists():
+            log.error("%s", complaint.read_text())
+            self._finish(2)
         elif status is not None and phase in (at.LOADING, at.INITIALIZING) and not ward.was_killed:
             self._failed_starts += 1
             if self._failed_starts >= _FAILED_STARTS * self._wanted:

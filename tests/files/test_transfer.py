@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import itertools
 import os
@@ -256,7 +257,8 @@ def test_a_resumed_run_leaves_no_duplicate_and_identical_calls_lose_nothing(run_
     server = run_definition(text)
     wait_until(lambda: len(list(tmp_path.glob("stalled-*"))) == 2)
     for pid in server.family():
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # it has followed its parent
+            os.kill(pid, signal.SIGKILL)
     server.wait()
     (tmp_path / "resumed").touch()
     run_definition(text, "--resume").succeed()

@@ -1,3 +1,4 @@
+import contextlib
 import socket
 import subprocess
 import sys
@@ -16,8 +17,9 @@ both_clients = pytest.mark.parametrize("client", ["ssh", "asyncssh"])
 def output(node, command, given=b"", **options):
     pipe = Shell(node).run(command, **options)
     try:
-        pipe.sock.sendall(given)
-        pipe.sock.shutdown(socket.SHUT_WR)
+        with contextlib.suppress(ConnectionError):  # a quick command has ended already
+            pipe.sock.sendall(given)
+            pipe.sock.shutdown(socket.SHUT_WR)
         with pipe.sock.makefile("rb") as stream:
             return stream.read(), pipe.wait(10)
     finally:

@@ -1,5 +1,6 @@
 """Nodes that die, stop or are cut off, and owners that do."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -40,7 +41,7 @@ def test_a_dead_nodes_tasks_go_back_without_a_grace_period_or_a_retry(serve, sta
         wait_until(lambda: gate.arrivals)
         family = node.family()
         for pid in family if victims == "all its processes" else [node.pid]:
-            if is_alive(pid):
+            with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not any(map(is_alive, family)))
         start("pyqs-node", server.uri)

@@ -111,6 +111,9 @@ def test_wrong_calls_get_one_clear_line(serve, start, write):
         assert words in one_line(start(*arguments), 2)
 
 
-def test_a_load_file_that_raises_ends_the_node(serve, start, write):
-    node = start("pyqs-node", serve().uri, "-P", 2, "-l", write("bad.py", "1 / 0")).wait()
+@pytest.mark.parametrize(
+    "source", ["1 / 0", "import os, time\ntry: os.mkdir('first'); time.sleep(60)\nexcept OSError: pass\n1 / 0"]
+)
+def test_a_load_file_that_raises_ends_the_node(serve, start, write, source):
+    node = start("pyqs-node", serve().uri, "-P", 2, "-l", write("bad.py", source)).wait()
     assert node.status == 2 and node.stderr.count("ZeroDivisionError") == 1
