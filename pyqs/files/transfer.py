@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pyqs.client.scope import Scope, get_scope
-from pyqs.errors import Error, UsageError
+from pyqs.errors import Error, UsageError, kind_of
 from pyqs.files import lanes, names, trees
 from pyqs.files.delivery import DRAFT, Delivery
 from pyqs.files.disk import Disk
@@ -23,7 +23,7 @@ class Transfer:
         global _outbox
         scope = get_scope("Transfer.enqueue")
         if not isinstance(path, str | os.PathLike):
-            raise UsageError(f"Transfer.enqueue takes one path, not a {type(path).__name__}; call it for each")
+            raise UsageError(f"Transfer.enqueue takes one path, not {kind_of(path)}; call it for each")
         if not os.fspath(path):
             raise UsageError("cannot send an empty path; name a file or a folder")
         source = os.path.join(os.getcwd(), path)
@@ -39,7 +39,7 @@ class Transfer:
         from pyqs.files import archives
 
         if not hasattr(server, "file_directory"):
-            raise UsageError(f"Transfer.decompress takes the hook's server or a Cluster, not a {type(server).__name__}")
+            raise UsageError(f"Transfer.decompress takes the hook's server or a Cluster, not {kind_of(server)}")
         return archives.unpack(Path(server.file_directory, names.check_name(name)))
 
 

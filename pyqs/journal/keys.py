@@ -186,10 +186,10 @@ def _is_bookkeeping(cls: type, name: str, value: Any) -> bool:
     if name in _INCIDENTAL:
         return True
     is_reserved = name[:2] == "__" == name[-2:] or (issubclass(cls, enum.Enum) and name[0] == "_" == name[-1])
-    return is_reserved and not callable(value) and not _is_plain(value)
+    return is_reserved and not callable(value) and not _can_marshal(value)
 
 
-def _is_plain(value: Any) -> bool:
+def _can_marshal(value: Any) -> bool:
     try:
         marshal.dumps(value)
     except ValueError:

@@ -39,7 +39,7 @@ def attach(runner: Runner, options: argparse.Namespace) -> None:
     sync_seconds = SYNC_SECONDS if options.fsync is None else options.fsync / 1000
     desk = hub.loop.call(JournalDesk, hub, journal, runner.stop, sync_seconds)
     keys = KeyMaker(with_code=False)  # changed code is refused above, or the user has said that it does not matter
-    first_keys = KeyMaker(with_code=False)
+    keys_in_main = KeyMaker(with_code=False)  # only for the initialization tasks that `main` sets
 
     def make_key(task: Task, context: str) -> bytes | None:
         if task.key is not None:
@@ -48,7 +48,7 @@ def attach(runner: Runner, options: argparse.Namespace) -> None:
 
     def begin() -> None:
         """`main` may set initialization tasks after it has added others, so these cannot be part of their keys."""
-        initialization = first_keys.initialization.hex()
+        initialization = keys_in_main.initialization.hex()
         if hub.loop.call(journal.fact, "initialization") not in (None, initialization) and not options.force:
             raise refusal("the initialization tasks or their arguments have changed")
         hub.loop.call(journal.set_fact, "initialization", initialization)
@@ -70,6 +70,6 @@ def attach(runner: Runner, options: argparse.Namespace) -> None:
             remove(journal.path)
 
     runner.server.queue.make_key = make_key
-    runner.server.on_initialization_task = partial(add_initialization, first_keys)
+    runner.server.on_initialization_task = partial(add_initialization, keys_in_main)
     runner.on_started.append(begin)
     hub.on_close.append(close)
